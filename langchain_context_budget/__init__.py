@@ -1,0 +1,1 @@
+"""Keep long LangChain and LangGraph conversations inside the context window."""

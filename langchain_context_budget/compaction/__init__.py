@@ -1,0 +1,1 @@
+"""What to do about a request that is too large. Nothing here performs I/O itself."""

@@ -1,0 +1,1 @@
+"""What a request costs, and how much a model takes."""

@@ -1,0 +1,1 @@
+"""Replay, notebook and HTML views, and the command line."""
