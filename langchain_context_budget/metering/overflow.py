@@ -40,26 +40,32 @@ _ECHOES = {"input", "messages", "request", "instructions", "output", "failed_gen
 
 # All patterns read lower-case text in which underscores have become spaces.
 _WINDOW = (
-    r"context.?(?:length|window|size|limit)|\bn ctx|(?:model|sequence|seq) len|上下文"
-    r"|(?:model's|available|max\w*) context|context (?:overflow|is full)"
+    r"context.?(?:length|window|size|limit|overflow)|\bn ctx|(?:model|sequence|seq) len|上下文"
+    r"|(?:model's|model|available|max\w*|\dk|token) context|context is (?:full|too)"
 )
-_INPUT = r"prompt|input(?! validation)|messages|conversation|history|输入"
-_REPLY = r"max.?(?:new |completion |output )?tokens|completion|output|predict"
+_WINDOW_EXCEEDED = rf"(?:{_WINDOW}) ?exceeded"
+_INPUT = r"prompt|input(?! validation)|messages|message tokens|conversation|history|输入"
+_REPLY = r"max.?(?:new |completion |output )?tokens|completion\b|output|predict"
+_TOKENS = r"tokens|token (?:count|limit|length)"
 _EXCESS = (
     r"exceed|overflow|too (?:long|large|big|many)|(?:long|larg|great|bigg)er than|\bfull\b"
     r"|more than|(?:not|n't) fit|must (?:be|have) (?:<|less|fewer|at most)|reduce|shorte[nr]"
-    r"|however|reached|beyond|over the|超|过长"
+    r"|however|reached|beyond|supports only|only supports|超|过长"
+)
+_LONG_INPUT = (
+    rf"(?:{_INPUT})s?(?: length)?(?: is| was| are)? ?(?:too (?:long|large)|过长|超)"
+    rf"|(?:{_INPUT})(?: length(?: \S+)? exceed| exceed\w* (?:\w+ ){{0,3}}length| length should)"
+    rf"|(?:reduce|shorten) (?:the|your) (?:length of the )?(?:{_INPUT})"
+    r"|too many (?:\w+ )?tokens|token limit exceeded"
 )
 _ALLOWANCE = (
-    r"rate.?limit|\bper[ -](?:sec|min|hour|day|week|month)|\b[tr]p[md]\b|quota|throttl|credits"
-    r"|billing|please wait|retry after"
+    r"rate.?limit|\bper[ -](?:sec|min|hour|day|week|month)|\b[ior]?[tr]p[md]\b|quota|throttl"
+    r"|daily|monthly|credits|billing|balance|please wait|retry after"
 )
-_WORDY_INPUT = (
-    rf"(?:{_INPUT})(?: length| size)?(?: is| was| are)? (?:too (?:long|large)|exceed|过长|超)"
-    r"|too many (?:\w+ )?tokens"
-)
+_ONE_FIELD = r"(?:string|array|name|description) (?:is )?too long|budget tokens"
 _BULK = (
-    r"(?:request|payload|body|entity)(?: \w+){0,2} (?:too (?:large|big)|exceed)"
+    r"(?:request|payload|body|entity)(?: \w+){0,2} (?:too (?:large|big)|larger than)"
+    r"|(?:request|payload|body)(?: \w+){0,2} exceed.{0,40}(?:size|bytes|\d ?mb)"
     r"|too (?:many|much) (?:\w+ )?(?:images|media|documents|bytes)"
     r"|(?:at most|max\w*(?: number)? of|more than) (?:\d+ )?image"
 )
@@ -68,11 +74,11 @@ _NUMBER = re.compile(r"(?<![\w.\-/\[])(\d{1,3}(?:,\d{3})+|\d{1,10})(?![\w\-]|\.\
 # A figure is named by the words straight after it, or else by the last cue before it.
 _NAMED_AFTER = re.compile(
     r"(?: tokens)? `?(?:(?:in|of|for|from) (?:the |your )?(?:text |tool |image )?)?"
-    rf"(?:(?P<reply>{_REPLY})|(?P<prompt>{_INPUT}|functions|tools)|(?P<limit>max))"
+    rf"(?:(?P<reply>{_REPLY})|(?P<part>{_INPUT}|functions|tools)|(?P<limit>max))"
 )
 _NAMED_BEFORE = re.compile(
-    rf"(?P<other>\bby\b|\bpos\b|code|status|value=)|(?P<reply>{_REPLY})(?=\W*$)"
-    rf"|(?P<limit>max\w* (?:{_INPUT})|{_WINDOW}|max|limit|allowed|exceed|less than|[<>])"
+    rf"(?P<other>\bby\b|\bpos\b|code|status|value=)|(?P<reply>{_REPLY})"
+    rf"|(?P<limit>max\w* (?:allowed )?(?:{_INPUT})|{_WINDOW}|max|limit|allowed|exceed|less than|[<>]|\[\d+,)"
     rf"|(?P<prompt>{_INPUT}|resulted|n keep|keep the first)"
     r"|(?P<total>request|received|\bgot\b|given|total|current)"
 )
@@ -90,24 +96,26 @@ def overflow_in(error: BaseException) -> Overflow | None:
         return None  # These quote the model's own words.
     text = _text_of(error)
     status = getattr(error, "status_code", None) or getattr(error, "code", None)
+    stated = _with_figures(text)
 
     def says(pattern: str) -> bool:
         return re.search(pattern, text) is not None
 
-    if says(_ALLOWANCE) or (says(_REPLY) and not says(_INPUT) and not _counts_both(text)):
+    only_the_reply = says(_REPLY) and not says(_INPUT) and not says(_WINDOW_EXCEEDED)
+    if says(_ALLOWANCE) or only_the_reply:
         return None
-    if says(_WINDOW) and says(_EXCESS):
-        return _with_figures(text)
-    if status in (401, 402, 403, 429):
+    is_over = says(_EXCESS) or bool(stated.limit and stated.requested)
+    if says(_WINDOW) and is_over:
+        return stated
+    # Gateways pass overflows on under any status, but these need the window named to count.
+    if status in (401, 402, 403, 429) or says(_ONE_FIELD):
         return None
-    if not says("token") and (status == 413 or says(_BULK)) and not says(_WORDY_INPUT):
+    if says(_LONG_INPUT) or (says(_TOKENS) and says(f"{_INPUT}|request") and is_over):
+        return stated
+    if status == 413 or says(_BULK):
         return Overflow(too_many_bytes=True)
-    if (
-        says(_WORDY_INPUT)
-        or (says(r"tokens|token (?:count|limit)") and says(f"{_INPUT}|request") and says(_EXCESS))
-        or isinstance(error, ContextOverflowError)
-    ):
-        return _with_figures(text)
+    if isinstance(error, ContextOverflowError):
+        return stated
     return overflow_in(error.__cause__) if error.__cause__ else None
 
 
@@ -117,11 +125,6 @@ def overflowed(reply: AIMessage) -> bool:
     reasons = [details.get(key) for key in ("stop_reason", "stopReason", "finish_reason")]
     reasons += [details.get("native_finish_reason"), details.get("incomplete_details")]
     return re.search(_WINDOW, str(reasons).lower().replace("_", " ")) is not None
-
-
-def _counts_both(text: str) -> bool:
-    """Tell whether a message that mentions the reply's cap is about more than that cap."""
-    return re.search(r"context.?(?:length|window|size|limit) ?exceeded", text) is not None
 
 
 def _text_of(error: BaseException) -> str:
@@ -147,7 +150,7 @@ def _statements(body: object, key: str = "") -> Iterator[str]:
 
 
 def _figures(text: str) -> dict[str, list[int]]:
-    """Sort the numbers in a message into limit, total, prompt and reply."""
+    """Sort the numbers in a message into limit, total, reply, prompt and parts of the prompt."""
     if added := _SUM.search(text):
         prompt, reply, limit = map(int, added.groups())
         return {"prompt": [prompt], "reply": [reply], "limit": [limit]}
@@ -160,8 +163,6 @@ def _figures(text: str) -> dict[str, list[int]]:
         # "A maximum of 8000 input tokens" is a limit, whatever follows the number.
         is_limit = before == "limit" and "limit" not in found
         kind = after.lastgroup if after and not is_limit else before
-        if kind == "prompt" and after and after.lastgroup == "prompt":
-            kind = "part"
         found.setdefault(kind or "other", []).append(int(number[1].replace(",", "")))
         start = number.end()
     return found
@@ -173,17 +174,19 @@ def _with_figures(text: str) -> Overflow:
     reply = max(figures.get("reply", []), default=None)
     prompt = max([sum(set(figures.get("part", []))), *figures.get("prompt", [])]) or None
     requested = max([(prompt or 0) + (reply or 0), *figures.get("total", [])]) or None
-    input_only = (
-        limit is not None
-        and reply is None
-        and not re.search(_REPLY, text.partition(str(limit))[0])
-        # vLLM calls it the context length, but has already taken the reply's cap off it.
-        and (not re.search(_WINDOW, text) or "parameter=input tokens" in text)
-    )
+    if limit is not None and not _SMALLEST_WINDOW <= limit <= (requested or limit):
+        limit = None
+    input_only = limit is not None and reply is None and _caps_input(text, limit)
     if input_only and prompt is None:
         prompt = requested
     if "at least" in text:
         prompt = None  # The server stopped counting once it was over.
-    if limit is not None and (limit < _SMALLEST_WINDOW or limit > (requested or limit)):
-        limit = None
-    return Overflow(limit, requested, prompt, input_only and limit is not None)
+    return Overflow(limit, requested, prompt, input_only)
+
+
+def _caps_input(text: str, limit: int) -> bool:
+    if "parameter=input tokens" in text:
+        return True  # vLLM says "context length", but has taken the reply's cap off it.
+    statement = next(line for line in text.replace(",", "").split("\n") if str(limit) in line)
+    before = statement.partition(str(limit))[0]
+    return not re.search(_WINDOW, statement) and not re.search(_REPLY, before)

@@ -207,13 +207,14 @@ class _Handler(BaseHTTPRequestHandler):
         status, headers = 200, {"Content-Type": "application/json"}
         if isinstance(outcome, Failure):
             status, headers = outcome.status, headers | outcome.headers
-            text = outcome.body if isinstance(outcome.body, str) else json.dumps(outcome.body)
+            text = outcome.body
+            text = text if isinstance(text, str | bytes) else json.dumps(text)
         elif isinstance(outcome, list):
             headers["Content-Type"] = "text/event-stream"
             text = "".join(map(self._event, outcome))
         else:
             text = json.dumps(outcome)
-        payload = text.encode()
+        payload = text if isinstance(text, bytes) else text.encode()
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(payload)}).items():
             self.send_header(name, value)
