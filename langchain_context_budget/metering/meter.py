@@ -1,31 +1,55 @@
-"""What a request costs in one model's tokens."""
+"""What a request costs in one model's tokens, corrected by what the provider reports.
+
+A reported figure anchors the exact prefix that it measured, and only what follows is estimated.
+"""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+import math
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-import tiktoken
+from cachetools import LRUCache
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
-from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from langchain_context_budget.metering.history import History
-from langchain_context_budget.metering.media import is_media
+from langchain_context_budget.metering import usage
+from langchain_context_budget.metering.anchors import Anchors, Request
+from langchain_context_budget.metering.calibration import Calibration
+from langchain_context_budget.metering.families import PLAIN, UNKNOWN, Family, family_of
+from langchain_context_budget.metering.history import History, hash_of, key_of
+from langchain_context_budget.metering.kinds import Kinds
+from langchain_context_budget.metering.ledger import EMPTY, Row, costs_of, ledger_for
+from langchain_context_budget.metering.limits import _is_self_hosted, model_name
+from langchain_context_budget.metering.text import Counter, Tokenizer, counter_from, counter_named
 
+__all__ = ["Estimate", "Meter", "Tokenizer"]
 
-class _Encoder(Protocol):
-    def encode(self, text: str, /) -> Any: ...
-
-
-Tokenizer = Callable[[str], int | Sequence[int]] | _Encoder
+_SETTINGS = ("thinking", "output_config", "response_schema", "format", "system", "extra_body")
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """The size of one request's prompt."""
+    """The size of one request's prompt.
+
+    Attributes:
+        tokens: The best estimate of the whole prompt, without the margin.
+        margin: How far the provider's count may exceed `tokens`.
+        tools: Tool schemas, the hidden tool prompt, the response schema and prompt keywords.
+        system: The cost of each leading system message.
+        costs: The cost of each other message. The parts need not add up to `tokens` exactly.
+        media: The share of each of `costs` that is media.
+        size: Approximate bytes on the wire.
+        images: The number of images.
+        counted_with: The vocabulary or tokenizer, or that there was none.
+        exact: Whether that is the model's own tokenizer.
+        request: What `Meter.commit` needs to know. It holds no text.
+    """
 
     tokens: int
     margin: int
@@ -37,48 +61,132 @@ class Estimate:
     images: int
     counted_with: str
     exact: bool
+    request: Request = field(repr=False, compare=False)
 
 
 class Meter:
-    """Counts requests for one model, and learns from the usage that it reports."""
+    """Counts requests for one model, and learns from the usage that it reports.
+
+    It is safe to share between threads, its memory is bounded, and it keeps no text.
+
+    Args:
+        llm: The model, or `None` for one of which nothing is known.
+        tokenizer: The model's own tokenizer. Default: its `custom_get_token_ids`, else tiktoken.
+    """
 
     def __init__(self, llm: BaseChatModel | None, tokenizer: Tokenizer | None = None) -> None:
-        self._own: Any = tokenizer or getattr(llm, "custom_get_token_ids", None)
+        self._llm = llm
+        self._name = "" if llm is None else model_name(llm)
+        if tokenizer is None:
+            tokenizer = getattr(llm, "custom_get_token_ids", None)
+        self._counter = None if tokenizer is None else counter_from(tokenizer)
+        self._learned: dict[Counter, Anchors] = {}
 
     def count(self, text: str) -> int:
         """The best estimate of plain text."""
-        if self._own is None:
-            return len(tiktoken.get_encoding("o200k_base").encode_ordinary(text))
-        tokens = getattr(self._own, "encode", self._own)(text)
-        return tokens if isinstance(tokens, int) else len(tokens)
+        counter, anchors = self._tools()
+        return max(round(counter.measure(text).dot(anchors.prices)), bool(text))
 
     def estimate(
         self, system: Sequence[BaseMessage], history: History, kwargs: Mapping[str, Any]
     ) -> Estimate:
-        """Meter a whole request."""
-        known = history.derived.get(self, [])
-        prices = known + [self._price(message) for message in history.messages[len(known) :]]
-        history.derived[self] = prices
-        schemas = [convert_to_openai_tool(tool) for tool in kwargs.get("tools") or ()]
-        tools = sum(self.count(json.dumps(schema, separators=(",", ":"))) for schema in schemas)
-        leading = [self._price(message)[0] for message in system]
-        costs, media = [price[0] for price in prices], [price[1] for price in prices]
-        tokens = 3 + tools + sum(leading) + sum(costs)
-        name = "your tokenizer" if self._own else "o200k_base"
+        """Meter a whole request.
+
+        Args:
+            system: The leading system messages.
+            history: The other messages.
+            kwargs: The call's keywords, as the model will get them.
+
+        Raises:
+            ValueError: If a schema is too deep or too large to be sent.
+        """
+        counter, anchors = self._tools()
+        kwargs = {**_settings(self._llm), **kwargs}
+        family, weights = self._family(_uses_responses(self._llm, kwargs)), anchors.prices
+        ledger = ledger_for(family, counter)
+        keywords = ledger.keywords.price(kwargs)
+        keys = [key_of(message) for message in system]
+        leading = [ledger.messages.price(*pair) for pair in zip(system, keys, strict=True)]
+        framing = family.request + family.shared_system * bool(system and keywords.kinds.schema)
+        head = keywords.kinds.plus(Kinds(framing=framing, requests=1))
+        for price in leading:
+            head = head.plus(price.kinds)
+        rows = ledger.rows(history, weights)
+        last = rows[-1] if rows else EMPTY
+        request = anchors.locate(hash_of(keywords.key + "".join(keys)), head, history.chains, rows, keywords.hosted)
+        tokens, margin = anchors.predict(request)
+        costs, media = _columns(rows, last)
         return Estimate(
-            tokens, tokens // 20, tools, leading, costs, media, 4 * tokens, 0, name, True
+            tokens=round(tokens),
+            margin=math.ceil(margin),
+            tools=max(round(keywords.kinds.dot(weights)), 0),
+            system=[costs_of(price, weights)[1] for price in leading],
+            costs=costs,
+            media=media,
+            size=keywords.size + last.size + sum(price.size for price in leading),
+            images=last.images + sum(price.images for price in leading),
+            counted_with=counter.name,
+            exact=bool(counter.source) or (family.tokenizer == "own" and counter.encode is not None and anchors.agrees),
+            request=request,
         )
 
     def commit(self, estimate: Estimate, reply: AIMessage) -> bool:
-        """Learn from reported usage. True if the provider must have truncated the prompt."""
-        return False
+        """Learn from the usage on the reply to a request.
+
+        Returns:
+            Whether it is so far below what was sent that the provider must have dropped part of
+            the prompt. Nothing is learned then.
+        """
+        reported = usage.reported_input(reply, estimate.tokens)
+        if reported is None:
+            return False
+        return estimate.request.owner.observe(estimate.request, reported)
 
     def correct(self, estimate: Estimate, actual: int) -> None:
-        """Learn the prompt's real size from an overflow error."""
+        """Learn the real size of a prompt from the error that refused it."""
+        if actual >= usage.least(estimate.request.kinds):
+            estimate.request.owner.learn(estimate.request, actual)
 
-    def _price(self, message: BaseMessage) -> tuple[int, int]:
-        blocks = message.content if isinstance(message.content, list) else []
-        media = 1_000 * sum(map(is_media, blocks))
-        calls = getattr(message, "tool_calls", ())
-        text = message.text + "".join(call["name"] + json.dumps(call["args"]) for call in calls)
-        return 4 + self.count(text) + media, media
+    def _family(self, responses: bool = False) -> Family:
+        family = family_of(self._name, responses=responses)
+        return PLAIN if self._counter and family is UNKNOWN else family
+
+    @cached_property
+    def _vouched(self) -> bool:
+        """Whether the model is what its name says. A self-hosted server answers to any name."""
+        return self._llm is None or not _is_self_hosted(self._llm)
+
+    def _tools(self) -> tuple[Counter, Anchors]:
+        """The counter, and what was learned with it: a vocabulary that arrives late starts anew."""
+        family = self._family()
+        known = self._vouched and family.tokenizer == "own"
+        counter = self._counter or counter_named(family.vocabulary, detailed=not known)
+        if counter not in self._learned:
+            belief = Calibration.initial(family, counter, vouched=self._vouched)
+            self._learned.setdefault(counter, Anchors(belief))
+        return counter, self._learned[counter]
+
+
+def _settings(llm: BaseChatModel | None) -> dict[str, Any]:
+    """What the model adds to the keywords of every call."""
+    fields = vars(llm) if llm is not None else {}
+    own = {name: fields[name] for name in _SETTINGS if fields.get(name)}
+    return {**own, **(fields.get("model_kwargs") or {})}
+
+
+def _uses_responses(llm: BaseChatModel | None, kwargs: dict[str, Any]) -> bool:
+    # ChatOpenAI chooses its API from a dozen settings, and has no public way to say which.
+    choose = getattr(type(llm), "_use_responses_api", None)
+    if choose is None:
+        return False
+    tools = [tool if isinstance(tool, dict) else {} for tool in kwargs.get("tools") or ()]
+    return bool(choose(llm, {**kwargs, "tools": tools}))
+
+
+def _columns(rows: list[Row], last: Row) -> tuple[list[int], list[int]]:
+    """Each message's cost and media, as the request that ends with `last` has them."""
+    free, turn = [0] * last.start, max(last.start, last.turn)
+    settled, current = map(attrgetter("settled"), rows[last.start : turn]), map(attrgetter("cost"), rows[turn:])
+    if last.total.media:
+        return [*free, *settled, *current], [*free, *map(attrgetter("media"), rows[last.start :])]
+    return [*free, *settled, *current], [0] * len(rows)

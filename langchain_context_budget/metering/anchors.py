@@ -1,0 +1,165 @@
+"""Remember which prompts the provider has measured, and decide which figures to believe."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass
+from itertools import repeat
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from langchain_context_budget.metering import usage
+from langchain_context_budget.metering.calibration import Calibration
+from langchain_context_budget.metering.kinds import NOTHING, Kinds
+from langchain_context_budget.metering.ledger import Row
+
+_ANCHORS = 20_000
+_CONVERSATIONS = 2_000
+_REPRICE = 0.02
+
+# Truncation needs a window to truncate to. Figures this small come from test doubles.
+_SMALLEST_WINDOW = 128
+_SMALLEST_LOSS = 250
+
+Key = tuple[str, str]
+
+
+class Measured(NamedTuple):
+    """A prompt, and the provider's count of it."""
+
+    kinds: Kinds
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A prompt, and where it stands among those that were measured.
+
+    Attributes:
+        owner: Who placed it, and will learn from it.
+        key: Names the system messages and keywords, and then all other messages.
+        conversation: The same for its first message alone, which outlasts every compaction.
+        kinds: Its make-up.
+        anchor: The longest prefix that was measured.
+        hosted: Whether it offers tools that the provider runs itself.
+    """
+
+    owner: Anchors
+    key: Key
+    conversation: Key
+    kinds: Kinds
+    anchor: Measured | None
+    hosted: bool
+
+
+class Anchors:
+    """All that one provider's reports have taught.
+
+    Attributes:
+        prices: The weights for pricing single messages. They follow the learned ones in steps,
+            since each change reprices whole conversations.
+        agrees: Whether the provider still seems to count text as we do.
+    """
+
+    def __init__(self, belief: Calibration) -> None:
+        self.prices, self.agrees = belief.weights, True
+        self._belief = belief
+        self._anchors: OrderedDict[Key, int] = OrderedDict()
+        self._smallest: LRUCache[Key, Measured] = LRUCache(_CONVERSATIONS)
+        self._doubted: LRUCache[Key, Measured] = LRUCache(_CONVERSATIONS)
+        self._overstated = 0
+        self._lock = threading.Lock()
+
+    def locate(self, name: str, head: Kinds, chains: list[str], rows: list[Row], hosted: bool) -> Request:
+        """Place a request whose system messages and keywords are called `name` and hold `head`."""
+        if not rows:
+            return Request(self, (name, ""), (name, ""), head, None, hosted)
+        anchor = None
+        if self._anchors:
+            keys = zip(repeat(name), reversed(chains))
+            with self._lock:
+                key = next(filter(self._anchors.__contains__, keys), None)
+                tokens = self._anchors[key] if key else 0
+            if key and (row := rows[chains.index(key[1])]).start == rows[-1].start:
+                anchor = Measured(head.plus(row.total), tokens)
+        kinds = head.plus(rows[-1].total)
+        return Request(self, (name, chains[-1]), (name, chains[0]), kinds, anchor, hosted)
+
+    def predict(self, request: Request) -> tuple[float, float]:
+        """The best estimate of a request, and its margin."""
+        belief, base = self._belief, request.anchor or self._hidden(request)
+        new = request.kinds.minus(base.kinds)
+        tokens = max(base.tokens + new.dot(belief.weights), usage.least(request.kinds))
+        return tokens, belief.margin(new)
+
+    def observe(self, request: Request, reported: int) -> bool:
+        """Learn from a reply's figure if it can be believed. True if it shows truncation."""
+        kinds, base = request.kinds, request.anchor or self._hidden(request)
+        new = kinds.minus(base.kinds)
+        expected = base.tokens + new.dot(self._belief.weights)
+        # A double that always reports one figure first overstates a prompt, then understates.
+        if reported == self._overstated:
+            return False
+        if reported > 2 * expected:
+            self._overstated = reported
+        floor = usage.least(kinds)
+        if request.anchor:
+            floor = max(floor, base.tokens + usage.least(new) + 2 * min(new.reasoning, 0))
+        if reported < floor:
+            lost = floor - reported >= _SMALLEST_LOSS / 2 and expected - reported >= _SMALLEST_LOSS
+            # Some servers count only what their cache did not hold.
+            uncached = request.anchor and usage.least(new) <= reported <= 1.3 * (expected - base.tokens) + 50
+            return lost and reported >= _SMALLEST_WINDOW and not uncached
+        if request.hosted and reported > 1.25 * expected:
+            return False
+        if reported - base.tokens <= usage.most(new._replace(requests=1, reasoning=abs(new.reasoning))):
+            self.learn(request, reported)
+        elif earlier := self._confirming(request, reported):
+            self._keep(request, reported, earlier)
+        return False
+
+    def learn(self, request: Request, tokens: int) -> None:
+        """Take `tokens` as the true size of a request."""
+        base = request.anchor or self._hidden(request)
+        new = request.kinds.minus(base.kinds)
+        if any(new):
+            with self._lock:
+                self._belief = belief = self._belief.taught(new, tokens - base.tokens)
+            cost = request.kinds.dot(belief.weights)
+            if abs(request.kinds.dot(self.prices) - cost) > _REPRICE * cost:
+                self.prices = belief.weights
+            self.agrees = not belief.contradicted or belief.counts_as_we_do(request.kinds)
+        self._keep(request, tokens, Measured(request.kinds, tokens))
+
+    def _keep(self, request: Request, tokens: int, sample: Measured) -> None:
+        with self._lock:
+            self._anchors[request.key] = tokens
+            self._anchors.move_to_end(request.key)
+            if len(self._anchors) > _ANCHORS:
+                self._anchors.popitem(last=False)
+            smallest = self._smallest.get(request.conversation)
+            if smallest is None or sample.kinds.tokens <= smallest.kinds.tokens:
+                self._smallest[request.conversation] = sample
+
+    def _confirming(self, request: Request, reported: int) -> Measured | None:
+        """Hold back an impossible figure until the next one shows the same excess.
+
+        An excess that stays is a prompt that we are not shown; one that varies is other work.
+        """
+        with self._lock:
+            earlier = self._doubted.get(request.conversation)
+            self._doubted[request.conversation] = Measured(request.kinds, reported)
+        if earlier is None:
+            return None
+        growth, new = reported - earlier.tokens, request.kinds.minus(earlier.kinds)
+        return earlier if 0 < usage.least(new) <= growth <= usage.most(new) else None
+
+    def _hidden(self, request: Request) -> Measured:
+        """What this conversation's requests hold that we are not shown, as an empty prefix."""
+        with self._lock:
+            smallest = self._smallest.get(request.conversation)
+        if smallest is None or self._belief.explains(*smallest):
+            return Measured(NOTHING, 0)
+        return Measured(NOTHING, max(round(smallest.tokens - smallest.kinds.dot(self._belief.weights)), 0))

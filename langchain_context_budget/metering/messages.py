@@ -1,0 +1,219 @@
+"""Price one message as a family of models reads it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from cachetools import LRUCache
+from langchain_core.messages import BaseMessage
+
+from langchain_context_budget.metering.families import Family
+from langchain_context_budget.metering.kinds import NOTHING, Kinds
+from langchain_context_budget.metering.media import attachment_in, media_cost
+from langchain_context_budget.metering.schemas import compact, spaced
+from langchain_context_budget.metering.text import Counter
+
+_TEXTS = ("text", "input_text", "output_text")
+_CALLS = ("tool_use", "tool_call", "tool_call_chunk", "invalid_tool_call", "function_call", "custom_tool_call")
+_REASONING = ("thinking", "redacted_thinking", "reasoning", "reasoning_content", "function_call_signature")
+_SEALS = ("encrypted_content", "signature", "thought_signature", "data")
+_UNREAD = frozenset(
+    ("type", "id", "index", "call_id", "tool_use_id", "status", "cache_control", "cachePoint")
+) | {"citations", "annotations", "media_type", "mime_type", "signature", "is_error"}
+_GEMINI_SIGNATURES = "__gemini_function_call_thought_signatures__"
+_CHARACTERS_A_TOKEN = 4
+_ENVELOPE_BYTES = 60
+
+
+class Price(NamedTuple):
+    """What one message adds to a request.
+
+    Attributes:
+        size: Approximate bytes on the wire.
+        restarts: Whether it holds a provider's compaction block, which replaces all before it.
+    """
+
+    kinds: Kinds
+    size: int
+    images: int = 0
+    restarts: bool = False
+
+
+@dataclass(slots=True)
+class _Tally:
+    texts: list[str] = field(default_factory=list)
+    framing: float = 0
+    calls: int = 0
+    media: int = 0
+    reasoning: float = 0
+    size: int = _ENVELOPE_BYTES
+    images: int = 0
+    restarts: bool = False
+
+
+class Messages:
+    """Prices messages for one family of models, and remembers recent prices by content hash."""
+
+    def __init__(self, family: Family, counter: Counter) -> None:
+        self._family, self._counter = family, counter
+        self._prices: LRUCache[Hashable, Price] = LRUCache(20_000)
+        self._lock = threading.Lock()
+
+    def price(self, message: BaseMessage, key: str, *, parallel: bool = False) -> Price:
+        """The price of a message whose content hash is `key`.
+
+        Args:
+            message: The message.
+            key: Its content hash.
+            parallel: Whether it answers one of several calls that were made together.
+        """
+        if message.additional_kwargs:  # The hash leaves these out, and some of them are sent.
+            return self._with_extras(self._remembered(message, key, parallel), message)
+        return self._remembered(message, key, parallel)
+
+    def _remembered(self, message: BaseMessage, key: str, parallel: bool) -> Price:
+        with self._lock:
+            price = self._prices.get((key, parallel))
+        if price is None:
+            price = self._count(message, parallel)
+            with self._lock:
+                self._prices[key, parallel] = price
+        return price
+
+    def _count(self, message: BaseMessage, parallel: bool) -> Price:
+        family, fields = self._family, vars(message)
+        tally = _Tally(framing=family.message)
+        calls = [*fields.get("tool_calls", ()), *fields.get("invalid_tool_calls", ())]
+        if isinstance(message.content, str):
+            tally.texts.append(message.content)
+        else:
+            made = {call.get("id") for call in calls}
+            for block in message.content:
+                self._block(block, made, tally)
+        if "tool_call_id" in fields:
+            tally.calls += 1
+            tally.framing += family.result
+            if parallel and family.escapes_parallel_results:
+                tally.texts = [compact(text)[1:-1] for text in tally.texts]
+        elif message.name and family.name:
+            tally.texts.append(message.name)
+            tally.framing += family.name
+        if "tool_calls" in fields:
+            tally.framing += family.assistant
+            tally.framing += family.preamble * bool(calls and any(tally.texts))
+            for call in calls:
+                self._call(call.get("name"), call.get("args"), tally)
+            if len(calls) > 1:
+                tally.framing += family.parallel + family.parallel_call * len(calls)
+        elif message.type == "system":
+            tally.framing += family.system
+        kinds = Kinds(
+            framing=tally.framing, messages=1, calls=tally.calls, media=tally.media, reasoning=tally.reasoning
+        )
+        for text in tally.texts:
+            kinds = kinds.plus(self._counter.measure(text))
+        # JSON escapes some symbols, and some clients escape all that is not ASCII.
+        size = tally.size + kinds.characters + kinds.symbols / 4 + kinds.cjk + kinds.foreign
+        return Price(kinds, int(size), tally.images, tally.restarts)
+
+    def _call(self, name: object, arguments: object, tally: _Tally) -> None:
+        family = self._family
+        written = arguments if isinstance(arguments, str) else family.write_arguments(arguments)
+        tally.texts += [*[str(name)] * family.call_names, written]
+        tally.framing += family.call
+        if isinstance(arguments, Mapping):
+            tally.framing += family.argument * len(arguments)
+        tally.calls += 1
+        tally.size += 2 * _ENVELOPE_BYTES
+
+    def _block(self, block: Any, made: set[Any], tally: _Tally) -> None:
+        if not isinstance(block, Mapping):
+            return self._unknown(block, tally)
+        kind = block.get("type")
+        if kind in _TEXTS and isinstance(block.get("text"), str):
+            tally.texts.append(block["text"])
+            self._sealed(_seal_of(block), tally)
+        elif kind in _CALLS:
+            if not made or (block.get("call_id") or block.get("id")) not in (None, *made):
+                arguments = block.get("input") or block.get("args") or block.get("arguments")
+                self._call(block.get("name"), arguments or {}, tally)
+        elif kind in _REASONING:
+            self._reasoning(block, tally)
+        elif kind == "non_standard":
+            self._block(block.get("value"), made, tally)
+        elif kind == "compaction" and block.get("content"):
+            tally.texts, tally.media, tally.reasoning = [str(block["content"])], 0, 0
+            tally.restarts = True
+        else:
+            self._unknown(block, tally)
+        return None
+
+    def _unknown(self, value: Any, tally: _Tally) -> None:
+        """Count all the text in a block of any shape, and any media that it wraps."""
+        if attachment := attachment_in(value):
+            tokens, text = media_cost(attachment, self._family)
+            tally.texts.append(text)
+            tally.media += tokens
+            tally.size += attachment.size
+            tally.images += attachment.kind == "image"
+        elif isinstance(value, Mapping):
+            for name, item in value.items():
+                if name == "encrypted_content":
+                    tally.framing += len(str(item)) * self._family.sealed
+                elif name in ("json", "input", "args"):
+                    tally.texts.append(spaced(item))
+                elif name not in _UNREAD:
+                    tally.framing += 1
+                    self._unknown(item, tally)
+        elif isinstance(value, list):
+            for item in value:
+                self._unknown(item, tally)
+        elif value is not None:
+            tally.texts.append(str(value))
+
+    def _reasoning(self, block: Mapping[str, Any], tally: _Tally) -> None:
+        if isinstance(inner := block.get("reasoning_content"), Mapping):  # Bedrock Converse
+            block = inner
+        shown = next((block[key] for key in ("thinking", "reasoning", "text", "content") if block.get(key)), "")
+        seal = _seal_of(block)
+        if self._family.reasoning == "never":
+            return
+        text = self._counter.measure(shown if isinstance(shown, str) else compact(shown))
+        # What is shown may be only a summary; the seal then holds the whole.
+        tally.reasoning += max(text.dot(self._family.weights) - self._unsealed(seal), 0)
+        tally.size += len(shown)
+        self._sealed(seal, tally)
+
+    def _sealed(self, seal: int, tally: _Tally) -> None:
+        tally.reasoning += self._unsealed(seal)
+        tally.size += seal
+
+    def _unsealed(self, seal: int) -> float:
+        """The tokens of reasoning inside an encrypted payload of this length."""
+        if self._family.reasoning == "never":
+            return 0
+        return max(seal - self._family.empty_seal, 0) * self._family.sealed
+
+    def _with_extras(self, price: Price, message: BaseMessage) -> Price:
+        extras, tally = message.additional_kwargs, _Tally(size=price.size)
+        if isinstance(signatures := extras.get(_GEMINI_SIGNATURES), Mapping):
+            for signature in signatures.values():
+                self._sealed(len(signature), tally)
+        if isinstance(item := extras.get("reasoning"), Mapping):
+            self._sealed(_seal_of(item), tally)
+        if isinstance(thought := extras.get("reasoning_content"), str) and self._family.reasoning != "never":
+            tally.reasoning += len(thought) / _CHARACTERS_A_TOKEN
+        legacy = extras.get("tool_calls") or extras.get("function_call")
+        kinds = self._counter.measure(compact(legacy)) if legacy and not price.kinds.calls else NOTHING
+        kinds = kinds._replace(reasoning=tally.reasoning)
+        return price._replace(kinds=price.kinds.plus(kinds), size=tally.size)
+
+
+def _seal_of(block: Mapping[str, Any]) -> int:
+    """The length of the encrypted reasoning that a block carries."""
+    extras = block.get("extras")
+    fields = {**block, **extras} if isinstance(extras, Mapping) else block
+    return sum(len(fields[key]) for key in _SEALS if isinstance(fields.get(key), str | bytes))

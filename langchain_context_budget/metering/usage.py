@@ -1,0 +1,62 @@
+"""Read a reply's usage, and tell a measurement of the prompt from a figure that is not one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from langchain_core.messages import AIMessage
+
+from langchain_context_budget.metering.kinds import Kinds
+
+_OWN_CALLS = ("tool_call", "invalid_tool_call", "function_call", "custom_tool_call", "computer_call")
+_HOSTED_MARKS = ("server_tool", "mcp_", "_tool_result", "executable_code", "code_execution", "compaction")
+
+# No real tokenizer is beyond these, and neither is a provider that counts characters or words.
+_LEAST_A_TOKEN, _LEAST_A_CHARACTER = 0.6, 0.15
+_MOST = Kinds(2.5, 0, 1, 1, 0.5, 1, 1, 1, 2, 1_000, 20, 60, 3, 3)
+
+
+def reported_input(reply: AIMessage, expected: int) -> int | None:
+    """The tokens of the prompt, cached ones included; `None` if the reply does not measure it."""
+    usage = reply.usage_metadata
+    if not usage or _spans_other_prompts(reply):
+        return None
+    tokens = usage.get("input_tokens") or 0
+    details: Mapping[str, object] = usage.get("input_token_details") or {}
+    cached = sum(
+        count
+        for name, count in details.items()
+        if isinstance(count, int) and name.endswith(("cache_read", "cache_creation", "_input_tokens"))
+    )
+    # LangChain's total should hold the cached parts, but some integrations leave them out.
+    if cached > tokens or abs(tokens + cached - expected) < abs(tokens - expected) / 2:
+        tokens += cached
+    return tokens if tokens > 0 else None
+
+
+def least(kinds: Kinds) -> float:
+    """The fewest tokens that any provider could count for this content."""
+    return min(_LEAST_A_TOKEN * kinds.tokens, _LEAST_A_CHARACTER * kinds.characters)
+
+
+def most(kinds: Kinds) -> float:
+    """The most tokens that any provider could count for this content."""
+    return kinds.dot(_MOST)
+
+
+def _spans_other_prompts(reply: AIMessage) -> bool:
+    """Whether the provider ran tools or edited the context, and so counted other text than ours."""
+    metadata = reply.response_metadata
+    usage, edits = metadata.get("usage"), metadata.get("context_management")
+    if isinstance(usage, Mapping) and isinstance(hosted := usage.get("server_tool_use"), Mapping) and any(hosted.values()):
+        return True
+    if isinstance(edits, Mapping) and edits.get("applied_edits"):
+        return True
+    if metadata.get("grounding_metadata") or reply.additional_kwargs.get("tool_outputs"):
+        return True
+    blocks = reply.content if isinstance(reply.content, list) else []
+    kinds = [str(block.get("type")) for block in blocks if isinstance(block, Mapping)]
+    return any(
+        (kind.endswith("_call") and kind not in _OWN_CALLS) or any(mark in kind for mark in _HOSTED_MARKS)
+        for kind in kinds
+    )
