@@ -49,6 +49,9 @@ _NESTED = ("generation_config", "inference_config", "inferenceConfig", "options"
 _CAPPED_INPUT = re.compile(r"\bgpt-(?:[5-9]|daybreak)")
 _GPT_OUTPUT = 128_000
 _GPT_SMALLEST_CAP = 272_000
+# The catalogue files ChatGPT's smaller variants under the models whose prices they share.
+_GPT_CHAT = re.compile(r"gpt-5(?:\.\d)?-chat")
+_GPT_CHAT_WINDOW = 128_000
 
 # Only these names say what is behind an unknown endpoint. Open weights run at any window.
 _HOSTED_ONLY = re.compile(r"gpt-(?!oss)|chatgpt|o\d|claude|gemini|grok")
@@ -170,8 +173,8 @@ def _from_catalogue(llm: BaseChatModel, name: str) -> Limits | None:
             _, model = get_snapshot().find_provider_model(reference, None, provider, None)
         except LookupError:
             continue
-        if model.context_window:
-            return _split(plain, model.context_window, "catalogue", None)
+        if window := _GPT_CHAT_WINDOW if _GPT_CHAT.match(plain) else model.context_window:
+            return _split(plain, window, "catalogue", None)
     return None
 
 
@@ -207,7 +210,7 @@ def _other_remedy(llm: BaseChatModel) -> str:
         return ", or set num_ctx on the model"
     if _is_azure(llm):
         return ", or name the model behind the deployment with model=..."
-    return ""
+    return ", or check that its server is up" if _is_self_hosted(llm) else ""
 
 
 def _profile(llm: BaseChatModel, key: str) -> int | None:

@@ -45,6 +45,7 @@ _WINDOW = (
 )
 _WINDOW_EXCEEDED = rf"(?:{_WINDOW}) ?exceeded"
 _INPUT = r"prompt|input(?! validation)|messages|message tokens|conversation|history|输入"
+_REQUEST = rf"{_INPUT}|request(?! error)"
 _REPLY = r"max.?(?:new |completion |output )?tokens|completion\b|output|predict"
 _TOKENS = r"tokens|token (?:count|limit|length)"
 _EXCESS = (
@@ -56,7 +57,7 @@ _LONG_INPUT = (
     rf"(?:{_INPUT})s?(?: length)?(?: is| was| are)? ?(?:too (?:long|large)|过长|超)"
     rf"|(?:{_INPUT})(?: length(?: \S+)? exceed| exceed\w* (?:\w+ ){{0,3}}length| length should)"
     rf"|(?:reduce|shorten) (?:the|your) (?:length of the )?(?:{_INPUT})"
-    r"|too many (?:\w+ )?tokens|token limit exceeded"
+    r"|too many (?:input |prompt |total )?tokens|token limit exceeded"
 )
 _ALLOWANCE = (
     r"rate.?limit|\bper[ -](?:sec|min|hour|day|week|month)|\b[ior]?[tr]p[md]\b|quota|throttl"
@@ -78,7 +79,8 @@ _NAMED_AFTER = re.compile(
 )
 _NAMED_BEFORE = re.compile(
     rf"(?P<other>\bby\b|\bpos\b|code|status|value=)|(?P<reply>{_REPLY})"
-    rf"|(?P<limit>max\w* (?:allowed )?(?:{_INPUT})|{_WINDOW}|max|limit|allowed|exceed|less than|[<>]|\[\d+,)"
+    rf"|(?P<limit>max\w* (?:allowed )?(?:{_INPUT})|{_WINDOW}"
+    r"|max|limit|allowed|exceed|less than|[<>]|\[\d+,)"
     rf"|(?P<prompt>{_INPUT}|resulted|n keep|keep the first)"
     r"|(?P<total>request|received|\bgot\b|given|total|current)"
 )
@@ -110,13 +112,14 @@ def overflow_in(error: BaseException) -> Overflow | None:
     # Gateways pass overflows on under any status, but these need the window named to count.
     if status in (401, 402, 403, 429) or says(_ONE_FIELD):
         return None
-    if says(_LONG_INPUT) or (says(_TOKENS) and says(f"{_INPUT}|request") and is_over):
+    if says(_LONG_INPUT) or (says(_TOKENS) and says(_REQUEST) and is_over):
         return stated
     if status == 413 or says(_BULK):
         return Overflow(too_many_bytes=True)
     if isinstance(error, ContextOverflowError):
         return stated
-    return overflow_in(error.__cause__) if error.__cause__ else None
+    cause = error.__cause__
+    return None if cause is None or cause is error else overflow_in(cause)
 
 
 def overflowed(reply: AIMessage) -> bool:
@@ -131,7 +134,7 @@ def _text_of(error: BaseException) -> str:
     """Give the provider's words, from the parsed body where the client kept one."""
     bodies = [getattr(error, name, None) for name in ("body", "details", "response")]
     body = next((b for b in (*bodies, *error.args) if b and isinstance(b, Mapping | list)), None)
-    text = "\n".join(dict.fromkeys(_statements(body))) if body else str(error)
+    text = "\n".join(dict.fromkeys(_statements(body))) or str(error)
     return re.sub(r"https?://\S+", "", text[:_LONGEST_TEXT]).lower().replace("_", " ")
 
 

@@ -56,8 +56,11 @@ def _ask_listing(llm: BaseChatModel, name: str) -> int | None:
     # Anthropic's SDK keeps the version out of its base URL.
     listed = get(f"{base}/models" if hasattr(llm, "root_client") else f"{base}/v1/models")["data"]
     entry = _entry_for(name, listed)
+    root = base.removesuffix("/v1")
+    if entry.get("owned_by") == "llamacpp" and "n_ctx" not in entry["meta"]:  # An older build.
+        return _positive(get(f"{root}/props")["default_generation_settings"]["n_ctx"])
     if entry.get("owned_by") == "library":  # Ollama's OpenAI face; only its own API has windows.
-        return _loaded_window(lambda path: get(base.removesuffix("/v1") + path), name)
+        return _loaded_window(lambda path: get(root + path), name)
     stated = [(entry.get("meta") or {}).get("n_ctx"), *map(entry.get, _WINDOW_FIELDS)]
     return next(filter(None, map(_positive, stated)), None)
 

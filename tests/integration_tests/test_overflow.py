@@ -74,6 +74,7 @@ def test_an_overflow_is_read_with_its_figures(message, expected):
         "max_tokens must be at most 8192 for a model with this context window.",
         "Requested 70000 output tokens, more than the 64000 allowed.",
         "`max_tokens` must be greater than `thinking.budget_tokens`.",
+        "Too many stop tokens.",
         "context deadline exceeded",
         "Request exceeded the timeout of 600 seconds.",
         "Invalid 'messages[3].name': string too long. Expected at most 64, got 90.",

@@ -39,6 +39,7 @@ def server(serve):
         ("ft:gpt-4o-mini-2024-07-18:acme::9xyz", 128_000, None),
         ("gpt-5", 400_000, 272_000),
         ("gpt-5.1", 400_000, 272_000),
+        ("gpt-5.1-chat-latest", 128_000, None),
         ("gpt-5.4-mini", 400_000, 272_000),
         ("gpt-5.6-sol", 1_050_000, 922_000),
     ],
@@ -113,6 +114,13 @@ def test_a_servers_word_beats_the_profile_of_the_name_it_answers_to(server, list
     assert limits_of(server.model(model="gpt-4o"), None) == Limits(2_048, "server")
     [(_, headers)] = server.visits
     assert headers["Authorization"] == "Bearer unused"
+
+
+def test_an_older_llama_cpp_gives_its_window_among_its_properties(server):
+    listed = {"id": "model.gguf", "owned_by": "llamacpp", "meta": {"n_ctx_train": 8_192}}
+    server.pages["/v1/models"] = {"data": [listed]}
+    server.pages["/props"] = {"default_generation_settings": {"n_ctx": 2_048}}
+    assert limits_of(server.model(), None) == Limits(2_048, "server")
 
 
 def test_a_server_is_asked_through_anthropics_client_too(serve):
