@@ -20,14 +20,17 @@ from cachetools import LRUCache
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from xxhash import xxh3_128_hexdigest
 
+MARKS = "context_budget"
+"""Our key in a message's `response_metadata`, the one field that no client sends."""
+
 MAX_DEPTH = 100
-_CACHE_BYTES = 96 * 2**20
+_CACHE_BYTES = 64 * 2**20
 _BYTES_PER_MESSAGE = 1_500
 
 
 @dataclass(frozen=True, eq=False)
 class History:
-    """Messages, with a name for each that depends only on what the model would read.
+    """Messages, with a name for each that depends on what it says and on whether it is pinned.
 
     Attributes:
         keys: Each message's content hash. Equal messages have equal keys, whatever their ids.
@@ -162,7 +165,8 @@ def _copy(value: Any, depth: int) -> Any:
 def _hash(message: BaseMessage) -> tuple[str, int]:
     """The key of a message, and its length in characters."""
     kind, content = message.type, message.content
-    rest: list[Any] = [message.name, vars(message).get("role")]
+    pinned = message.response_metadata.get(MARKS, {}).get("pinned")
+    rest: list[Any] = [message.name, vars(message).get("role"), pinned]
     if isinstance(message, AIMessage):
         kind = "ai"  # A streamed reply comes back from a checkpoint as a plain message.
         calls = chain(message.tool_calls, message.invalid_tool_calls)

@@ -1,0 +1,330 @@
+"""The drop-in chat model.
+
+It overrides the public methods and forwards each to the inner model's own. Going through
+`_generate` instead would show callbacks two runs, and count usage twice.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Sequence
+from contextlib import aclosing, closing
+from functools import partial
+from typing import Any, cast
+
+from langchain_core.callbacks import Callbacks
+from langchain_core.language_models import BaseChatModel, LanguageModelInput
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.outputs import ChatGeneration, LLMResult
+from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
+from langgraph.store.base import BaseStore
+from pydantic import Field, SkipValidation
+
+from langchain_context_budget import memo, streams
+from langchain_context_budget.budget import Budget
+from langchain_context_budget.compaction.draft import Draft, Request
+from langchain_context_budget.compaction.marks import M, annotated
+from langchain_context_budget.compaction.policy import Policy
+from langchain_context_budget.compaction.records import Compaction, describe
+from langchain_context_budget.compaction.storage import Memory, Shelf
+from langchain_context_budget.compaction.summarizer import SummarizerLike, resolve
+from langchain_context_budget.compaction.turns import as_messages, split_system
+from langchain_context_budget.events import Listener, announce
+from langchain_context_budget.exchange import Exchange
+from langchain_context_budget.flow import Flow, Io, adrive, drive, io
+from langchain_context_budget.metering.reading import Reading
+from langchain_context_budget.proxy import ChatProxy, swapped
+from langchain_context_budget.runs import Watcher
+
+Send = Callable[[list[BaseMessage], RunnableConfig], Io]
+
+
+class BudgetedChatModel(ChatProxy):
+    """Any chat model, with every request held to its window.
+
+    Give it the whole history on every call. It sends a request under the trigger as it is, sheds
+    context from a larger one, and remembers what it shed. It is safe to share between threads and
+    tasks.
+
+    Args:
+        llm: The model that answers.
+        budget: The settings.
+        summarizer: A chat model, a model's name, a runnable or function from a prompt to a
+            summary, or `"extractive"`. By default `llm` itself.
+        store: Where to remember compactions, for other workers and across restarts. By default in
+            bounded memory.
+        on_compaction: Called with each `Compaction`.
+    """
+
+    budget: Budget = Budget()
+    summarizer: SkipValidation[SummarizerLike | None] = None
+    store: BaseStore | None = Field(default=None, exclude=True)
+    on_compaction: Listener | None = Field(default=None, exclude=True)
+
+    _policy: Policy
+    _memory: Memory
+    _tools: Sequence[Any] = ()
+
+    def __init__(
+        self,
+        llm: BaseChatModel,
+        *,
+        budget: Budget | None = None,
+        summarizer: SummarizerLike | None = None,
+        store: BaseStore | None = None,
+        on_compaction: Listener | None = None,
+        **settings: Any,
+    ) -> None:
+        own = {"summarizer": summarizer, "store": store, "on_compaction": on_compaction}
+        super().__init__(llm, budget=budget or Budget(), **own, **settings)
+        self._memory = Memory()
+        self._policy = Policy(self.llm, self.budget, resolve(summarizer))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("llm", "budget", "summarizer"):
+            self._policy = Policy(self.llm, self.budget, resolve(self.summarizer))
+
+    def measure(self, messages: LanguageModelInput, **call_kwargs: Any) -> Reading:
+        """The reading of a request as given, before any shedding. Sends and changes nothing."""
+        return self._policy.draft(self._request(messages, {}, call_kwargs)).reading()
+
+    def compact(
+        self,
+        messages: LanguageModelInput,
+        config: RunnableConfig | None = None,
+        *,
+        focus: str | None = None,
+        **call_kwargs: Any,
+    ) -> Compaction | None:
+        """Fold the old turns now. Later calls that extend this history send the result.
+
+        Args:
+            messages: The history, as the next call will begin.
+            config: The config that calls are made with, for its `thread_id`.
+            focus: What the summary should keep above all.
+            **call_kwargs: The tools and other keywords that calls are made with.
+
+        Returns:
+            The record, or `None` if there was nothing to fold.
+        """
+        return drive(self._compact(messages, ensure_config(config), focus, call_kwargs))
+
+    async def acompact(
+        self,
+        messages: LanguageModelInput,
+        config: RunnableConfig | None = None,
+        *,
+        focus: str | None = None,
+        **call_kwargs: Any,
+    ) -> Compaction | None:
+        """The async form of `compact`."""
+        return await adrive(self._compact(messages, ensure_config(config), focus, call_kwargs))
+
+    def invoke(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AIMessage:
+        """Admit the request, then call the inner model."""
+        return drive(self._invoke(input, config, kwargs))
+
+    async def ainvoke(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AIMessage:
+        """The async form of `invoke`."""
+        return await adrive(self._invoke(input, config, kwargs))
+
+    def stream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> Iterator[AIMessageChunk]:
+        """Admit the request, then stream from the inner model."""
+        (opening, rest), call = drive(self._open(streams.chunks, input, config, kwargs))
+        with closing(cast(Generator[AIMessageChunk, None, None], rest)):
+            yield from (*(_noted(chunk, call) for chunk in opening[:1]), *opening[1:])
+            yield from rest
+
+    async def astream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AsyncIterator[AIMessageChunk]:
+        """The async form of `stream`."""
+        (opening, rest), call = await adrive(self._open(streams.chunks, input, config, kwargs))
+        async with aclosing(cast(AsyncGenerator[AIMessageChunk, None], rest)):
+            for chunk in (*(_noted(chunk, call) for chunk in opening[:1]), *opening[1:]):
+                yield chunk
+            async for chunk in rest:
+                yield chunk
+
+    def _chat_model_stream_v3(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> Any:
+        return _noting(*drive(self._open(streams.events, input, config, kwargs)))
+
+    async def _achat_model_stream_v3(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> Any:
+        return _noting(*await adrive(self._open(streams.events, input, config, kwargs)))
+
+    def generate(
+        self,
+        messages: list[list[BaseMessage]],
+        stop: list[str] | None = None,
+        callbacks: Callbacks = None,
+        **kwargs: Any,
+    ) -> LLMResult:
+        """Admit and send each prompt in turn."""
+        return self._combined([drive(f) for f in self._each(messages, stop, callbacks, kwargs)])
+
+    async def agenerate(
+        self,
+        messages: list[list[BaseMessage]],
+        stop: list[str] | None = None,
+        callbacks: Callbacks = None,
+        **kwargs: Any,
+    ) -> LLMResult:
+        """Admit and send the prompts concurrently."""
+        flows = self._each(messages, stop, callbacks, kwargs)
+        return self._combined(await asyncio.gather(*map(adrive, flows)))
+
+    # `with_fallbacks` reads these two return annotations at run time, to know to bind its
+    # fallbacks as well.
+    def bind_tools(
+        self, tools: Sequence[Any], *args: Any, **kwargs: Any
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        """Bind tools as the inner model does."""
+        return self._inside(self.llm.bind_tools(tools, *args, **kwargs), tools)
+
+    def with_structured_output(
+        self, *args: Any, **kwargs: Any
+    ) -> Runnable[LanguageModelInput, Any]:
+        """Parse replies as the inner model does."""
+        return self._inside(self.llm.with_structured_output(*args, **kwargs), ())
+
+    def _inside(self, chain: Runnable[Any, Any], tools: Sequence[Any]) -> Runnable[Any, Any]:
+        def wrap(llm: BaseChatModel) -> BaseChatModel:
+            twin = self.__copy__()  # It shares the policy and the memory.
+            vars(twin)["llm"], twin._tools = llm, tuple(tools)
+            return twin
+
+        return swapped(chain, wrap)
+
+    def _request(
+        self, input: LanguageModelInput, config: RunnableConfig, kwargs: dict[str, Any]
+    ) -> Request:
+        messages = (
+            as_messages(input)
+            if isinstance(input, list)
+            else self._convert_input(input).to_messages()
+        )
+        tools = self._tools
+        if tools and not any("tool" in name and name != "tool_choice" for name in kwargs):
+            kwargs = {"tools": tools, **kwargs}  # The inner model keeps them in a field.
+        shelf = Shelf.of(config, self.store, self._memory)
+        return Request(*split_system(messages), kwargs, config, shelf, tools=tools)
+
+    def _publish(self, request: Request, record: Compaction) -> Flow[None]:
+        yield from memo.file(request, record)
+        yield from announce(record, request.config, self.on_compaction)
+
+    def _call(
+        self,
+        input: LanguageModelInput,
+        config: RunnableConfig | None,
+        kwargs: dict[str, Any],
+        send: Send,
+        *,
+        streams: bool = False,
+    ) -> Flow[tuple[Any, Exchange]]:
+        request = self._request(input, ensure_config(config), kwargs)
+        policy = self._policy
+        call = Exchange(policy, request, partial(self._publish, request))
+
+        def attempt(draft: Draft, watcher: Watcher) -> Io:
+            config = request.config.copy()
+            config["callbacks"] = watcher.beside(config.get("callbacks"))
+            if call.records:
+                notes = [describe(record) for record in call.records]
+                config["metadata"] = {**config.get("metadata", {}), "compactions": notes}
+                if call.records[-1]["reason"] == "overflow":
+                    config.pop("run_id", None)  # The refused attempt has used it.
+            return send([*draft.system, *draft.messages], config)
+
+        record = yield from memo.look_up(request, policy.gauge.scope)
+        return (yield from call.run(record, attempt, streams=streams)), call
+
+    def _invoke(
+        self, input: LanguageModelInput, config: RunnableConfig | None, kwargs: dict[str, Any]
+    ) -> Flow[AIMessage]:
+        def send(messages: list[BaseMessage], config: RunnableConfig) -> Io:
+            return io(self.llm.invoke, self.llm.ainvoke, messages, config, **kwargs)
+
+        reply, call = yield from self._call(input, config, kwargs, send)
+        return _noted(cast(AIMessage, reply), call)
+
+    def _open(
+        self,
+        opener: streams.Opener,
+        input: LanguageModelInput,
+        config: RunnableConfig | None,
+        kwargs: dict[str, Any],
+    ) -> Flow[tuple[Any, Exchange]]:
+        return self._call(input, config, kwargs, partial(opener, self.llm, kwargs), streams=True)
+
+    def _each(
+        self,
+        prompts: list[list[BaseMessage]],
+        stop: list[str] | None,
+        callbacks: Callbacks,
+        kwargs: dict[str, Any],
+    ) -> Iterator[Flow[LLMResult]]:
+        names = ("callbacks", "tags", "metadata", "run_name", "run_id")
+        given = {name: kwargs.pop(name, None) for name in names} | {"callbacks": callbacks}
+
+        def send(messages: list[BaseMessage], config: RunnableConfig) -> Io:
+            run = {name: config.get(name) for name in names}
+            return io(self.llm.generate, self.llm.agenerate, [messages], stop, **run, **kwargs)
+
+        def one(prompt: list[BaseMessage], config: Any) -> Flow[LLMResult]:
+            result, call = yield from self._call(prompt, config, kwargs, send)
+            result.generations[0] = [
+                cast(ChatGeneration, g).model_copy(update={"message": _noted(g.message, call)})
+                for g in result.generations[0]
+            ]
+            return cast(LLMResult, result)
+
+        for at, prompt in enumerate(prompts):
+            yield one(prompt, given | {"run_id": None} if at else given)
+
+    def _combined(self, results: Sequence[LLMResult]) -> LLMResult:
+        if len(results) == 1:
+            return results[0]
+        return LLMResult(
+            generations=[result.generations[0] for result in results],
+            llm_output=self.llm._combine_llm_outputs([result.llm_output for result in results]),
+            run=[run for result in results for run in result.run or ()] or None,
+        )
+
+    def _compact(
+        self,
+        messages: LanguageModelInput,
+        config: RunnableConfig,
+        focus: str | None,
+        kwargs: dict[str, Any],
+    ) -> Flow[Compaction | None]:
+        request, policy = self._request(messages, config, kwargs), self._policy
+        record = yield from memo.look_up(request, policy.gauge.scope)
+        plan = yield from policy.admit(policy.draft(request, record), "requested", focus)
+        if plan.record:
+            yield from self._publish(request, plan.record)
+        return plan.record
+
+
+def _noted(reply: M, call: Exchange) -> M:
+    """A copy carries the notes, since the reply itself may be in the model's cache."""
+    return annotated(reply, call.metadata) if call.metadata else reply
+
+
+def _noting(stream: Any, call: Exchange) -> Any:
+    """An event stream builds its message when it ends, which may be before now or after."""
+    call.on_end = lambda reply: reply.response_metadata.update(call.metadata)
+    if stream.output_message:
+        call.on_end(stream.output_message)
+    return stream

@@ -1,0 +1,177 @@
+"""A request, and the drafts of it that the shedding steps hand on to one another."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
+
+from langchain_context_budget.compaction.records import Compaction, SummarizerRun
+from langchain_context_budget.compaction.splices import Splice
+from langchain_context_budget.compaction.storage import Shelf
+from langchain_context_budget.compaction.toolset import Toolset
+from langchain_context_budget.compaction.turns import Outline, traits_of
+from langchain_context_budget.compaction.view import View
+from langchain_context_budget.metering.gauge import Gauge, Room
+from langchain_context_budget.metering.history import History, key_of
+from langchain_context_budget.metering.meter import Estimate
+from langchain_context_budget.metering.reading import PARTS, Reading
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call, as its caller gave it.
+
+    Attributes:
+        system: The leading system messages.
+        history: All the others.
+        kwargs: The call's keywords: tools, schemas and the cap on the reply.
+        shelf: Where this thread's summaries and originals are stored.
+        records: The thread's compactions so far, where its state keeps them.
+        tools: The tools as they were declared, before a client formatted them.
+        preamble: System messages that someone else will add, which count but cannot be edited.
+    """
+
+    system: Sequence[BaseMessage]
+    history: History
+    kwargs: Mapping[str, Any]
+    config: RunnableConfig
+    shelf: Shelf
+    records: Sequence[Compaction] = ()
+    tools: Sequence[Any] = ()
+    preamble: Sequence[BaseMessage] = ()
+
+    @cached_property
+    def toolset(self) -> Toolset:
+        """What the policy needs to know of the tools."""
+        return Toolset.of([*self.tools, *(self.kwargs.get("tools") or ())])
+
+
+class Draft:
+    """A request under one view, metered.
+
+    Positions count from the first message after the leading system ones. Those have negative
+    positions, so that a step can edit either kind.
+    """
+
+    def __init__(self, request: Request, view: View, gauge: Gauge, room: Room) -> None:
+        self.request, self.view, self.gauge, self.room = request, view, gauge, room
+        self.system = view.system(request.system)
+        self.messages, self.origins = view.arrange(request.history)
+        self.shown = History.of(self.messages) if view.cut or view.edits else request.history
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        """What it would cost."""
+        system = [*self.request.preamble, *self.system]
+        return self.gauge.meter.estimate(system, self.shown, self.request.kwargs)
+
+    @cached_property
+    def outline(self) -> Outline:
+        """Its turns and its protected messages."""
+        return Outline.of(self.shown)
+
+    @property
+    def tokens(self) -> int:
+        """The best estimate of the prompt."""
+        return self.estimate.tokens
+
+    @property
+    def fits(self) -> bool:
+        """Whether it may leave."""
+        return self.room.holds(self.estimate)
+
+    @property
+    def easy(self) -> bool:
+        """Whether it fits and is under the trigger."""
+        return self.fits and self.tokens <= self.room.trigger
+
+    def cost(self, positions: Iterable[int]) -> int:
+        """The tokens of these messages."""
+        return sum(map(self.estimate.costs.__getitem__, positions))
+
+    def message(self, at: int) -> BaseMessage:
+        """A message as it would be sent."""
+        return self.system[at] if at < 0 else self.messages[at]
+
+    def original(self, at: int) -> BaseMessage:
+        """A message as the caller gave it."""
+        if at < 0:
+            return self.request.system[at]
+        origin = self.origins[at]
+        return self.messages[at] if origin is None else self.request.history.messages[origin]
+
+    def name(self, at: int) -> str:
+        """What a view calls a message. The digest and bridges that it made have no name."""
+        if at < 0:
+            return key_of(self.request.system[at])
+        origin = self.origins[at]
+        return "" if origin is None else self.request.history.chains[origin]
+
+    def under(self, view: View) -> Draft:
+        """The same request under another view."""
+        return Draft(self.request, view, self.gauge, self.room)
+
+    def edited(self, splices: Mapping[int, Sequence[Splice]]) -> Draft:
+        """This draft with more splices, which are given against its messages as they now stand."""
+        edits = self.view.edits
+        more = {(name := self.name(at)): [*edits.get(name, ()), *s] for at, s in splices.items()}
+        return self.under(replace(self.view, edits={**edits, **more})) if more else self
+
+    def reading(self) -> Reading:
+        """The public account of it."""
+        estimate, room = self.estimate, self.room
+        return Reading(
+            prompt_tokens=estimate.tokens,
+            margin=estimate.margin,
+            reserved=room.reserved,
+            window=room.limits.window,
+            window_source=room.limits.source,
+            limit=room.limit,
+            trigger=room.trigger,
+            fits=self.fits,
+            counted_with=estimate.counted_with,
+            exact=estimate.exact,
+            **self._parts(),
+        )
+
+    def _parts(self) -> dict[str, int]:
+        estimate, outline = self.estimate, self.outline
+        parts = Counter(tools=estimate.tools, media=sum(estimate.media))
+        system = zip([*self.request.preamble, *self.system], estimate.system, strict=True)
+        notable = [("system", cost, traits_of(message)) for message, cost in system]
+        counted = 0
+        for at in {*outline.traits, *outline.protected}:
+            part = "protected" if at in outline.protected else "history"
+            part = "digest" if at in outline.ours else part
+            part = "system" if outline.roles[at] == "system" else part
+            counted += (cost := estimate.costs[at] - estimate.media[at])
+            notable.append((part, cost, outline.traits.get(at)))
+        for part, cost, traits in notable:
+            documents = round(cost * traits.documents) if traits else 0
+            parts["documents"] += documents
+            parts[part] += cost - documents
+        parts["history"] += sum(estimate.costs) - sum(estimate.media) - counted
+        # Framing and calibration belong to no part, and show least in the largest.
+        parts[max(PARTS, key=parts.__getitem__)] += estimate.tokens - parts.total()
+        return {name: parts[name] for name in PARTS}
+
+
+@dataclass(frozen=True)
+class Shed:
+    """What a step did: the draft that it left, and the positions in the old one that it touched."""
+
+    draft: Draft
+    touched: Sequence[int]
+    documents: Mapping[str, str] = field(default_factory=dict)
+    summarizer: SummarizerRun | None = None
+
+    @classmethod
+    def by(cls, draft: Draft, splices: Mapping[int, Sequence[Splice]]) -> Shed:
+        """The outcome of making these splices."""
+        return cls(draft.edited(splices), sorted(splices))

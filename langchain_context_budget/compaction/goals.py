@@ -1,0 +1,80 @@
+"""How far a compaction goes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from langchain_context_budget.compaction.digest import Digest, Sizes
+from langchain_context_budget.compaction.draft import Draft
+from langchain_context_budget.compaction.steps.documents import without_documents
+from langchain_context_budget.compaction.view import View
+
+_LOW_WATER = 0.5
+_LEAST_GAIN = 0.25
+
+
+@dataclass(frozen=True)
+class Goals:
+    """Prompt sizes, in tokens, for one compaction.
+
+    Attributes:
+        floor: What cannot be shed: tools, protected messages and an empty digest.
+        free: The room above the floor, less margins. Negative if the floor does not fit.
+        high: The trigger, taken as a share of the free room. What is new is cut no further.
+        low: The low-water mark. Shedding deeply makes compactions, and cache misses, rare.
+        least_gain: A request that fits is not compacted for less.
+        digest: The sizes of the digest's parts.
+    """
+
+    floor: int
+    free: int
+    high: int
+    low: int
+    least_gain: int
+    digest: Sizes
+
+    @classmethod
+    def of(cls, draft: Draft) -> Goals:
+        """The goals for a draft that has not been shed yet."""
+        budget, turns = draft.gauge.budget, draft.outline.turns
+        least = without_documents(draft.under(folded(draft, len(draft.messages)))).estimate
+        free = draft.room.limit - least.tokens - least.margin
+        # What stays will have no reported usage behind it, so it will carry a full margin.
+        recent = turns[-max(budget.keep_turns, 1) :]
+        sample = draft.under(folded(draft, recent[0].start if recent else 0)).estimate
+        if free > 0 and (kept := sample.tokens - least.tokens) > 0:
+            free = free * kept // (kept + max(sample.margin - least.margin, 0))
+        span = int(max(free, 0) * budget.trigger)
+        # One long user message does not shrink the digest for good, unless it must.
+        latest = draft.outline.latest
+        passing = draft.cost([latest]) if latest and latest != draft.outline.task else 0
+        digest = Sizes.of(span + passing, budget.digest_words).within(free * 3 // 5)
+        high, low = least.tokens + span, least.tokens + int(span * _LOW_WATER)
+        return cls(least.tokens, free, high, low, int(span * _LEAST_GAIN), digest)
+
+
+def folded(draft: Draft, start: int, text: str | None = None, weights: str = "") -> View:
+    """The view in which a digest, by default an empty one, stands for all before `start`."""
+    outline, history = draft.outline, draft.request.history
+    kept = sorted(at for at in outline.staying if at < start)
+    gone = [at for at in range(start) if at not in outline.ours]
+    if len(gone) == len(kept):
+        return draft.view
+    held: Collection[int] = ()
+    if outline.latest is not None and outline.latest not in outline.fixed:
+        held = next(turn for turn in outline.turns if outline.latest in turn)
+    # A system message goes ahead of the rest, because few providers take one anywhere else.
+    kept.sort(key=lambda at: outline.roles[at] != "system")
+    origins = [origin for origin in draft.origins[start:] if origin is not None]
+    names = {draft.name(at) for at in (*kept, *range(-len(draft.system), 0))}
+    names.update(history.chains[origin] for origin in origins)
+    return replace(
+        draft.view,
+        cut=history.chains[(origins[0] if origins else len(history)) - 1],
+        head=[draft.name(at) for at in kept if at not in held],
+        held=[draft.name(at) for at in kept if at in held],
+        digest=text or Digest().render(recall=draft.request.toolset.recall)[0],
+        weights=weights,
+        edits={name: splices for name, splices in draft.view.edits.items() if name in names},
+    )

@@ -1,0 +1,161 @@
+"""The policy: when to shed, in what order, and when to refuse.
+
+1. No draft is returned unless it fits.
+2. Protected messages are never dropped or edited, but for the documents marked in them. If they
+   cannot fit, the refusal comes before any summary is paid for.
+3. Turns stay or go whole.
+4. Every change is in the record.
+5. Without a new record the view stays as it was, so that each request extends the one before.
+6. Under the trigger nothing is done.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import Runnable
+
+from langchain_context_budget.budget import Budget
+from langchain_context_budget.compaction.draft import Draft, Request, Shed
+from langchain_context_budget.compaction.goals import Goals
+from langchain_context_budget.compaction.marks import id_of
+from langchain_context_budget.compaction.records import FORMAT, Compaction, Reason, Step
+from langchain_context_budget.compaction.refusal import refusal
+from langchain_context_budget.compaction.steps.clip import clip
+from langchain_context_budget.compaction.steps.documents import shed_documents
+from langchain_context_budget.compaction.steps.media import shed_media
+from langchain_context_budget.compaction.steps.reasoning import drop_stale_reasoning
+from langchain_context_budget.compaction.steps.tool_results import stub_tool_results
+from langchain_context_budget.compaction.steps.turns import Fold, Postponed
+from langchain_context_budget.compaction.summaries import Summaries
+from langchain_context_budget.compaction.summarizer import Summarizer
+from langchain_context_budget.compaction.view import View, basis_of
+from langchain_context_budget.flow import Flow
+from langchain_context_budget.metering.gauge import Gauge
+from langchain_context_budget.metering.history import hash_of
+from langchain_context_budget.metering.limits import model_name
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The draft to send and, if it took a compaction, the record and the messages it touched."""
+
+    draft: Draft
+    record: Compaction | None = None
+    touched: tuple[BaseMessage, ...] = ()
+
+
+class Policy:
+    """The policy for one model. Safe to share between threads and tasks."""
+
+    def __init__(
+        self, llm: BaseChatModel, budget: Budget, summarizer: Runnable[Any, Any] | str | None
+    ) -> None:
+        self.gauge = Gauge(llm, budget)
+        self._summaries = Summaries(Summarizer(summarizer, self.gauge))
+
+    def draft(self, request: Request, record: Compaction | None = None) -> Draft:
+        """The request as it stands under the record in force."""
+        return Draft(request, View.of(record), self.gauge, self.gauge.room(request.kwargs))
+
+    def admit(
+        self, draft: Draft, reason: Reason | None = None, focus: str | None = None
+    ) -> Flow[Plan]:
+        """Make a draft fit, or raise `BudgetExceededError`.
+
+        Args:
+            draft: The request under the record in force.
+            reason: Why to compact even if the draft seems not to need it.
+            focus: What the summary should keep above all.
+        """
+        if draft.easy and not reason:
+            return Plan(draft)
+        optional = draft.fits and not reason
+        steps = ("turns",) if reason == "requested" and draft.fits else draft.gauge.budget.steps
+        goals = Goals.of(draft) if steps else None
+        if (
+            not goals
+            or goals.free < 0
+            or (optional and draft.tokens - goals.low < goals.least_gain)
+        ):
+            return _unchanged(draft)
+        actions: dict[str, Callable[[Draft, Goals], Shed | Flow[Shed | None] | None]] = {
+            "media": shed_media,
+            "tool_results": stub_tool_results,
+            "turns": Fold(self._summaries, draft, optional, focus, requested=reason == "requested"),
+            "documents": shed_documents,
+            "clip": clip,
+        }
+        done: list[tuple[str, Draft, Shed]] = []
+        current = draft
+        for name in steps:
+            outcome = actions[name](current, goals)
+            try:
+                shed = (yield from outcome) if isinstance(outcome, Generator) else outcome
+            except Postponed:
+                return Plan(draft)
+            if shed:
+                done.append((name, current, shed))
+                current = shed.draft
+                if (
+                    current.easy
+                    if name == "media"
+                    else current.fits and current.tokens <= goals.low
+                ):
+                    break
+        if done and (shed := drop_stale_reasoning(current)):
+            done.append(("reasoning", current, shed))
+            current = shed.draft
+        paid = any(shed.summarizer for _, _, shed in done)
+        slight = optional and not paid and draft.tokens - current.tokens < goals.least_gain
+        if not done or slight or not current.fits:
+            return _unchanged(draft)
+        touched = {
+            before.name(at): before.original(at) for _, before, s in done for at in s.touched
+        }
+        record = _record(draft, done, reason or ("trigger" if optional else "limit"))
+        return Plan(current, record, tuple(touched.values()))
+
+
+def _unchanged(draft: Draft) -> Plan:
+    if not draft.fits:
+        raise refusal(draft)
+    return Plan(draft)
+
+
+def _record(first: Draft, done: list[tuple[str, Draft, Shed]], reason: Reason) -> Compaction:
+    last, request = done[-1][2].draft, first.request
+    history = request.history
+    tip = history.chains[-1] if history else ""
+    basis = history.chains[basis_of(history)] if history and reason != "requested" else tip
+    view = {"basis": basis, "tip": tip, "scope": first.gauge.scope, **last.view.to_json()}
+    newest = history.messages[-1].id if history else None
+    return Compaction(
+        type="compaction",
+        format=FORMAT,
+        id=hash_of(repr((request.shelf.thread, newest, view, last.view.digest))),
+        time=datetime.now(UTC).isoformat(timespec="milliseconds"),
+        reason=reason,
+        model=model_name(first.gauge.llm),
+        window=first.room.limits.window,
+        limit=first.room.limit,
+        tokens_before=first.tokens,
+        tokens_after=last.tokens,
+        steps=[_step(*step) for step in done],
+        digest=last.view.digest,
+        summarizer=next((shed.summarizer for _, _, shed in done if shed.summarizer), None),
+        view=view,
+    )
+
+
+def _step(name: str, before: Draft, shed: Shed) -> Step:
+    ids = [id_of(before.original(at)) for at in shed.touched]
+    step = Step(step=name, ids=ids, freed=before.tokens - shed.draft.tokens)
+    if shed.documents:
+        step["documents"] = dict(shed.documents)
+    return step

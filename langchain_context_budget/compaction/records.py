@@ -1,0 +1,124 @@
+"""The record of a compaction. It is made of JSON types, so that any checkpointer keeps it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, NotRequired
+
+from langgraph.graph import MessagesState
+from typing_extensions import TypedDict  # Pydantic rejects `typing`'s before Python 3.12.
+
+FORMAT = 1
+
+Reason = Literal["trigger", "limit", "overflow", "requested"]
+
+
+class Step(TypedDict):
+    """What one shedding step did.
+
+    Attributes:
+        step: One of `Budget.steps`, or `reasoning` for state that the other steps made stale.
+        ids: The messages that it touched: each one's id, or its ref if it has none.
+        freed: The tokens that it saved.
+        documents: The ref and the name of each document that went.
+    """
+
+    step: str
+    ids: list[str]
+    freed: int
+    documents: NotRequired[dict[str, str]]
+
+
+class SummarizerRun(TypedDict):
+    """How the digest's summary was made.
+
+    Attributes:
+        name: The summarizer's model or function, or `extractive`.
+        calls: The requests that were made of it.
+        input_tokens: What it reported, summed.
+        output_tokens: What it reported, summed.
+        reused: Part or all of the summary was prepared, and paid for, before this compaction.
+        trimmed: It wrote too much, and was cut to size.
+        failure: Why the extractive summary stands in, if it does.
+        unread: The folded messages that it did not read whole.
+    """
+
+    name: str
+    calls: int
+    input_tokens: int
+    output_tokens: int
+    reused: bool
+    trimmed: bool
+    failure: str | None
+    unread: list[str]
+
+
+class Compaction(TypedDict):
+    """One compaction.
+
+    Attributes:
+        type: Tells it from other events on the `custom` stream.
+        format: The version of this layout.
+        id: The same for the same compaction of the same thread, whichever worker makes it.
+        time: ISO 8601, in UTC.
+        reason: The prompt passed the `trigger` or the `limit`, the provider reported an
+            `overflow`, or it was `requested`.
+        model: The model that it was made for.
+        window: That model's window.
+        limit: The room that the prompt had.
+        tokens_before: The prompt without this compaction.
+        tokens_after: The prompt with it.
+        steps: What was shed, in order.
+        digest: The text of the digest that it made or carried on.
+        summarizer: How the summary was made, if turns were folded.
+        view: How to rebuild the model's input from the transcript. `None` where the transcript
+            was rewritten.
+        originals: What was shed, when the store would not take it.
+    """
+
+    type: Literal["compaction"]
+    format: int
+    id: str
+    time: str
+    reason: Reason
+    model: str
+    window: int
+    limit: int
+    tokens_before: int
+    tokens_after: int
+    steps: list[Step]
+    digest: str | None
+    summarizer: SummarizerRun | None
+    view: dict[str, Any] | None
+    originals: NotRequired[str]
+
+
+def merge_records(log: Iterable[Compaction], new: Iterable[Compaction]) -> list[Compaction]:
+    """Append by id, because a subgraph hands its parent's records back along with its own."""
+    return [*{record["id"]: record for part in (log, new) for record in part or ()}.values()]
+
+
+class BudgetState(MessagesState):
+    """`MessagesState`, and the log of its compactions."""
+
+    compactions: Annotated[list[Compaction], merge_records]
+
+
+def check_format(stored: Any) -> None:
+    """Refuse a record or a store entry that a later release wrote."""
+    if stored["format"] > FORMAT:
+        raise ValueError(
+            f"A stored compaction has format {stored['format']}, and this release reads up to "
+            f"{FORMAT}. Upgrade langchain-context-budget."
+        )
+
+
+def describe(record: Compaction) -> str:
+    """One line that says what happened, and holds no conversation text."""
+    steps = ", ".join(f"{s['step']} {len(s['ids'])} (-{s['freed']:,})" for s in record["steps"])
+    run = record["summarizer"]
+    failure = f"; summarizer failed: {run['failure']}" if run and run["failure"] else ""
+    return (
+        f"compaction {record['id']} ({record['reason']}): {record['tokens_before']:,} -> "
+        f"{record['tokens_after']:,} of {record['limit']:,} tokens; {steps}{failure}"
+    )

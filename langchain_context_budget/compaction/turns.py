@@ -1,0 +1,182 @@
+"""The structure of a conversation: who speaks, where turns start, and what is protected.
+
+A turn is a user message, or an assistant message with all its tool results. Protected are system
+messages, the task, the latest user message, pins, and a provider's own compaction block.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress, pairwise
+from typing import Any, Literal, NamedTuple
+
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    FunctionMessage,
+    SystemMessage,
+    ToolMessage,
+    convert_to_messages,
+)
+
+from langchain_context_budget.compaction.documents import documents_in, words_around
+from langchain_context_budget.compaction.marks import marks_of
+from langchain_context_budget.compaction.text import content_text
+from langchain_context_budget.metering.history import History
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+_ROLES: dict[str | None, Role] = {
+    "system": "system",
+    "developer": "system",
+    "assistant": "assistant",
+    "tool": "tool",
+}
+
+
+def role_of(message: BaseMessage) -> Role:
+    """Who speaks. Anthropic's tool results, which come in a user message, count as a tool's."""
+    if isinstance(message, AIMessage):
+        return "assistant"
+    if isinstance(message, ToolMessage | FunctionMessage):
+        return "tool"
+    if isinstance(message, SystemMessage):
+        return "system"
+    if any(block.get("type") == "tool_result" for block in blocks_of(message)):
+        return "tool"
+    return _ROLES.get(vars(message).get("role"), "user")
+
+
+def blocks_of(message: BaseMessage) -> Iterator[dict[str, Any]]:
+    """A message's content blocks, with LangChain's `non_standard` wrapper taken off."""
+    for block in () if isinstance(message.content, str) else message.content:
+        fields = block if isinstance(block, dict) else {}
+        yield fields.get("value", {}) if fields.get("type") == "non_standard" else fields
+
+
+def user_words(message: BaseMessage) -> str:
+    """What the user wrote in a message: nothing of a tool's, a document's or ours."""
+    if marks_of(message).get("role"):
+        return ""
+    if role_of(message) == "user":
+        return words_around(message)
+    if message.type == "human":
+        return content_text([b for b in blocks_of(message) if b.get("type") == "text"])
+    return ""
+
+
+def as_messages(items: Sequence[Any]) -> list[BaseMessage]:
+    """`convert_to_messages`, which costs more than all of metering, only where it is needed."""
+    plain = all(issubclass(kind, BaseMessage) for kind in set(map(type, items)))
+    return list(items) if plain else convert_to_messages(items)
+
+
+def split_system(messages: Sequence[BaseMessage]) -> tuple[list[BaseMessage], History]:
+    """The leading system messages, which may change on every call, and the history after them."""
+    start = next((at for at, m in enumerate(messages) if role_of(m) != "system"), len(messages))
+    return list(messages[:start]), History.of(messages[start:])
+
+
+class Traits(NamedTuple):
+    """The rare things about a message that the policy must know.
+
+    Attributes:
+        ours: It is the digest or a bridge.
+        kept: It is protected wherever it stands.
+        seals: It holds Anthropic's compaction block, which makes all before it free and final.
+        documents: The share of its text that is retrieved documents.
+    """
+
+    ours: bool
+    kept: bool
+    seals: bool
+    documents: float
+
+
+@dataclass(frozen=True)
+class Outline:
+    """The structure of one history, by position.
+
+    Attributes:
+        traits: Those of the few messages that have any.
+        task: The first message in which the user speaks.
+        latest: The last one.
+    """
+
+    roles: list[Role]
+    traits: dict[int, Traits]
+    task: int | None
+    latest: int | None
+
+    @classmethod
+    def of(cls, history: History) -> Outline:
+        """Outline a history, looking only at the messages that are new in it."""
+        columns = history.derived.get("roles", []), history.derived.get("traits", [])
+        done = min(map(len, columns))
+        new = history.messages[done:]
+        roles = history.derived["roles"] = columns[0][:done] + [role_of(m) for m in new]
+        traits = history.derived["traits"] = columns[1][:done] + [traits_of(m) for m in new]
+        places = range(len(history))
+
+        def speaks(at: int) -> bool:
+            if roles[at] == "user" and not traits[at]:
+                return True
+            return history.messages[at].type != "tool" and bool(user_words(history.messages[at]))
+
+        spoken = [*compress(places, map("assistant".__ne__, roles))]
+        return cls(
+            roles,
+            {at: traits[at] for at in compress(places, traits)},
+            next(filter(speaks, spoken), None),
+            next(filter(speaks, reversed(spoken)), None),
+        )
+
+    @cached_property
+    def turns(self) -> list[range]:
+        """The positions of each turn."""
+        starts = [at for at, role in enumerate(self.roles) if role != "tool" or not at]
+        return [range(start, end) for start, end in pairwise([*starts, len(self.roles)])]
+
+    @cached_property
+    def ours(self) -> set[int]:
+        """The digest and its bridges."""
+        return {at for at, traits in self.traits.items() if traits.ours}
+
+    @cached_property
+    def fixed(self) -> set[int]:
+        """The messages that are protected for good, whatever is said later."""
+        kept = {at for at, traits in self.traits.items() if traits.kept}
+        sealed = max((at for at, traits in self.traits.items() if traits.seals), default=0)
+        return kept | {*range(sealed)} | ({self.task} if self.task is not None else set())
+
+    @cached_property
+    def protected(self) -> set[int]:
+        """The messages that are never edited or dropped."""
+        return self.fixed | ({self.latest} if self.latest is not None else set())
+
+    @cached_property
+    def staying(self) -> set[int]:
+        """Those and the rest of their turns, which may be edited but not dropped."""
+        return {at for turn in self.turns if not self.protected.isdisjoint(turn) for at in turn}
+
+    @cached_property
+    def unseen(self) -> int:
+        """The first message that the model has not yet answered."""
+        back = reversed(range(len(self.roles)))
+        return next((at + 1 for at in back if self.roles[at] == "assistant"), 0)
+
+
+def traits_of(message: BaseMessage) -> Traits | None:
+    """A message's traits, or `None` if it is an ordinary one."""
+    marks = marks_of(message)
+    compactions = [block for block in blocks_of(message) if block.get("type") == "compaction"]
+    size = sum(len(found.text) for found in documents_in(message))
+    traits = Traits(
+        ours=bool(marks.get("role")),
+        kept=bool(marks.get("pinned") or compactions) or role_of(message) == "system",
+        seals=any(block.get("content") for block in compactions),
+        documents=size and min(size / len(content_text(message.content)), 1),
+    )
+    return traits if any(traits) else None

@@ -1,0 +1,192 @@
+"""The index of exact values: ids, paths, symbols, amounts, dates and URLs.
+
+Summarizers are worst at these, so code finds them. A value weighs more the more often and the more
+lately it came up, and most if the agent used it in a call. The index takes those with the most
+weight for their tokens.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from math import exp, log
+
+from langchain_core.messages import BaseMessage
+
+from langchain_context_budget.compaction.text import Count, calls_of, content_text, to_json
+from langchain_context_budget.compaction.turns import role_of
+
+LASTING = 1_000.0
+"""The weight of a conversation's opening values, which never fade."""
+
+_SCANNED = 200_000
+_WEIGHTS = {"call": 6.0, "user": 4.0, "assistant": 3.0, "tool": 1.0, "system": 0.0}
+_FADE = 0.6
+_OPENING_SHARE = 0.1
+_MISSES = 40
+
+_TOKEN = re.compile(
+    r"https?://[^\s\"'<>|)\]]{4,200}|[$€£¥#/~]?\w(?:[\w@/.-]|(?<=\d)[,:](?=\d))*", re.A
+)
+_EXACT = re.compile(r"\d|_|\w[./@]\w\w|[a-z][A-Z]|[A-Z]{3}|^/", re.A)
+_PHRASE = re.compile(
+    r"\"[\w -]{1,40}\": ?\"([^\"|<>\n]{2,60})\""
+    r"|`([^`|<>\s]{3,60})`"
+    r"|\b(?:class|def|func|function|fn|struct|interface) (\w{3,60})"
+    r"|\b((?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
+    r" \d\d?(?:\w\w)?(?:, \d{4})?)\b"
+    r"|(\d{1,4}[年月](?:\d\d?[月日号]){1,2})"
+)
+_NAME = re.compile(r"(?<=[a-z,] )(?:\d{1,5} )?[A-Z][a-z]{1,20}(?: [A-Z][a-z]{1,20}){1,3}")
+_SPEAKS_FOR_ITSELF = re.compile(r"https?:|[~/]|[\w.+-]+@|[A-Za-z_][A-Za-z_./-]*\d?[A-Za-z_./-]*$")
+_LABEL = re.compile(r"([^\W\d][\w-]*(?: [^\W\d][\w-]*){0,2})[\"'`*\s:：=\[(]{0,6}$")
+
+
+@dataclass(frozen=True)
+class Value:
+    """An exact value, and the words that say what it is, unless it says so itself."""
+
+    text: str
+    label: str
+    weight: float
+
+
+def index(
+    messages: Sequence[BaseMessage],
+    earlier: Sequence[Value] | None,
+    visible: Iterable[BaseMessage],
+    tokens: int,
+    count: Count,
+) -> list[Value]:
+    """The values most worth keeping.
+
+    Args:
+        messages: What is leaving the view, oldest first.
+        earlier: The index so far, or `None` if these are a conversation's first messages.
+        visible: What stays in view, whose values need no place here.
+        tokens: The room for the rendered index.
+        count: Counts tokens.
+    """
+    weights: dict[str, float] = defaultdict(float)
+    labels = {value.text: value.label for value in earlier or ()}
+    sources: dict[str, str] = {}
+    for value in earlier or ():
+        weights[value.text] = value.weight if value.weight >= LASTING else value.weight * _FADE
+    gained: dict[str, float] = defaultdict(float)
+    for age, message in enumerate(messages, 1):
+        recency = _FADE ** (1 - age / len(messages))
+        for text, found, weight in _mentions(message):
+            for name in found:
+                gained[name] += weight * recency
+                sources.setdefault(name, text)
+    for name, gain in gained.items():
+        weights[name] = max(weights[name], min(weights[name] + gain, LASTING / 2))
+    if earlier is None:
+        opening = int(tokens * _OPENING_SHARE)
+        for name in sources:
+            if (opening := opening - count(name) - 3) < 0:
+                break
+            weights[name] = LASTING
+    shown = {name for message in visible for _, found, _ in _mentions(message) for name in found}
+    ranked = sorted(weights, key=lambda name: -weights[name] / (len(name) + 6) ** 0.7)
+    candidates = (
+        Value(name, labels[name] if name in labels else _label(name, sources[name]), weights[name])
+        for name in ranked
+        if name not in shown or weights[name] >= LASTING
+    )
+    return _fill(candidates, tokens, count)
+
+
+def glimpse(text: str, tokens: int, count: Count) -> str:
+    """The chief values of a text that is being cut, on one line."""
+    text = _scanned(text)
+    found = _find(text, prose=False)
+    ranked = sorted(found, key=lambda name: -found[name] / (len(name) + 6) ** 0.7)
+    values = _fill((Value(name, _label(name, text), 1) for name in ranked), tokens, count)
+    return render(values)[0].replace("\n", "; ")
+
+
+def render(values: Sequence[Value]) -> tuple[str, str]:
+    """The index as text, a line for each label, and its weights as one letter a value."""
+    groups: dict[str, list[Value]] = defaultdict(list)
+    for value in values:
+        groups[value.label].append(value)
+    lines = [
+        f"{label}: {' | '.join(v.text for v in group)}"
+        if label
+        else " ".join(v.text for v in group)
+        for label, group in groups.items()
+    ]
+    steps = (round(2 * log(value.weight / LASTING)) for group in groups.values() for value in group)
+    return "\n".join(lines), "".join(chr(ord("z") + max(step, -25)) for step in steps)
+
+
+def parse(text: str, weights: str) -> list[Value]:
+    """The inverse of `render`."""
+    values: list[Value] = []
+    letters = iter(weights)
+    for line in filter(None, text.split("\n")):
+        label, labelled, rest = line.partition(": ")
+        for name in rest.split(" | ") if labelled else line.split(" "):
+            weight = LASTING * exp((ord(next(letters, "m")) - ord("z")) / 2)
+            values.append(Value(name, label if labelled else "", weight))
+    return values
+
+
+def _mentions(message: BaseMessage) -> Iterator[tuple[str, dict[str, int], float]]:
+    """Each part of a message, with its values and what each gains by being there."""
+    role = role_of(message)
+    parts: list[tuple[str, str]] = [(role, content_text(message.content))]
+    parts += [("call", to_json(call.get("args"))) for call in calls_of(message)]
+    for source, text in parts:
+        text = _scanned(text)
+        found = _find(text, prose=source in ("user", "assistant"))
+        # One value among hundreds in a listing is less likely to be wanted than one among five.
+        yield text, found, _WEIGHTS[source] / (1 + len(found) / 20) ** 0.5
+
+
+def _scanned(text: str) -> str:
+    if len(text) > _SCANNED:
+        text = f"{text[: _SCANNED // 2]}\n{text[-_SCANNED // 2 :]}"
+    return re.sub(r"\\+[nrt]", "\n", text).replace('\\"', '"') if "\\" in text else text
+
+
+def _find(text: str, *, prose: bool) -> dict[str, int]:
+    """The values in a text, in order, with how often each occurs."""
+    found: dict[str, int] = defaultdict(int)
+    for token in _TOKEN.findall(text):
+        if not (token.isalpha() and (token.islower() or token.istitle())):
+            found[token.rstrip(".-/,")] += 1
+    least = 2 if prose else 4
+    exact = {
+        name: times
+        for name, times in found.items()
+        if (least if name.isdigit() else 3) <= len(name) <= 200 and _EXACT.search(name)
+    }
+    phrases = ["".join(groups) for groups in _PHRASE.findall(text)]
+    return dict.fromkeys([*phrases, *(_NAME.findall(text) if prose else ())], 1) | exact
+
+
+def _label(name: str, source: str) -> str:
+    if _SPEAKS_FOR_ITSELF.match(name) and " " not in name:
+        return ""
+    at = source.find(name)
+    label = _LABEL.search(source[max(at - 32, 0) : at].rpartition("\n")[2])
+    return label[1] if label else "other" if " " in name else ""
+
+
+def _fill(candidates: Iterable[Value], tokens: int, count: Count) -> list[Value]:
+    chosen: list[Value] = []
+    labels, misses = {""}, 0
+    for value in candidates:
+        cost = count(f" | {value.text}" if value.label else f" {value.text}")
+        cost += 0 if value.label in labels else count(value.label) + 1
+        if cost <= tokens:
+            chosen.append(value)
+            labels.add(value.label)
+            tokens -= cost
+        elif (misses := misses + 1) > _MISSES:
+            break
+    return chosen

@@ -1,0 +1,170 @@
+"""The view: what the model sees, as a pure function of the transcript and a record.
+
+A view names a message by its chain hash, so it cannot be applied to a history that has been
+edited under it. Its shape is
+
+    system, task, [pins], bridge, digest, [bridge, latest user message], kept turns...
+
+with a bridge wherever the cut would make two messages touch that a provider wants apart.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+
+from langchain_context_budget.compaction.marks import marked, ref_of
+from langchain_context_budget.compaction.records import Compaction, check_format
+from langchain_context_budget.compaction.splices import Splice, spliced
+from langchain_context_budget.compaction.turns import Outline, as_messages, role_of, split_system
+from langchain_context_budget.metering.history import MARKS, History, hash_of, key_of
+
+
+@dataclass(frozen=True)
+class View:
+    """How the model's input differs from the transcript. The default is not at all.
+
+    Attributes:
+        cut: The last message that the digest stands for.
+        head: Messages up to the cut that stay, ahead of the digest.
+        held: Those that stay after it: the turn of what was then the latest user message.
+        digest: Its text.
+        weights: How much each value in its index has mattered so far.
+        edits: The splices of each edited message. A leading system message goes by its key.
+    """
+
+    cut: str | None = None
+    head: Sequence[str] = ()
+    held: Sequence[str] = ()
+    digest: str | None = None
+    weights: str = ""
+    edits: Mapping[str, Sequence[Splice]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, record: Compaction | None) -> View:
+        """The view that a record describes."""
+        if not record or not (stored := record["view"]):
+            return cls()
+        edits = {name: [Splice(*s) for s in splices] for name, splices in stored["edits"].items()}
+        cut, head, held = stored["cut"], stored["head"], stored["held"]
+        return cls(cut, head, held, record["digest"], stored["weights"], edits)
+
+    def to_json(self) -> dict[str, Any]:
+        """The inverse of `of`, but for the digest, which the record holds itself."""
+        return {
+            "cut": self.cut,
+            "head": [*self.head],
+            "held": [*self.held],
+            "weights": self.weights,
+            "edits": {name: [[*s] for s in splices] for name, splices in self.edits.items()},
+        }
+
+    def system(self, messages: Sequence[BaseMessage]) -> list[BaseMessage]:
+        """The leading system messages, less any documents that were shed from them."""
+        if not self.edits:
+            return list(messages)
+        return [self._edited(message, key := key_of(message), key) for message in messages]
+
+    def arrange(self, history: History) -> tuple[list[BaseMessage], list[int | None]]:
+        """The messages to send, and where each stands in `history`, if it does."""
+        messages: list[BaseMessage] = []
+        origins: list[int | None] = []
+        start = history.positions[self.cut] + 1 if self.cut else 0
+        if self.cut:
+            head = [history.positions[name] for name in self.head]
+            held = [history.positions[name] for name in self.held]
+            front = [*head, None, *held, *range(start, len(history))[:1]]
+            messages, origins = self._bridged(history, front)
+            start += 1
+        messages += history.messages[start:]
+        origins += range(start, len(history))
+        if self.edits:
+            shown = dict(zip(origins, range(len(origins)), strict=True))
+            for name in self.edits:
+                if (origin := history.positions.get(name, -1)) in shown:
+                    at = shown[origin]
+                    messages[at] = self._edited(messages[at], name, history.keys[origin])
+        return messages, origins
+
+    def _edited(self, message: BaseMessage, name: str, key: str) -> BaseMessage:
+        if name not in self.edits:
+            return message
+        return marked(spliced(message, self.edits[name]), ref=ref_of(message, key))
+
+    def _bridged(
+        self, history: History, front: Iterable[int | None]
+    ) -> tuple[list[BaseMessage], list[int | None]]:
+        stamp = hash_of(f"{self.cut}{self.digest}")[:12]
+        marks = {MARKS: {"role": "digest", "weights": self.weights}}
+        digest = HumanMessage(self.digest or "", id=f"digest-{stamp}", response_metadata=marks)
+        messages: list[BaseMessage] = []
+        origins: list[int | None] = []
+        before, follows = "system", 0
+        for origin in front:
+            message = digest if origin is None else history.messages[origin]
+            role = role_of(message)
+            if origin != follows and (bridge := _BRIDGES.get((before, role))):
+                kind, text = bridge
+                name = f"bridge-{stamp}-{len(messages)}"
+                messages.append(kind(text, id=name, response_metadata={MARKS: {"role": "bridge"}}))
+                origins.append(None)
+            messages.append(message)
+            origins.append(origin)
+            before, follows = role, -1 if origin is None else origin + 1
+        return messages, origins
+
+
+_BRIDGES: dict[tuple[str, str], tuple[type[AIMessage | HumanMessage], str]] = {
+    ("user", "user"): (AIMessage, "Understood."),
+    ("tool", "user"): (AIMessage, "Understood."),
+    ("system", "assistant"): (HumanMessage, "(Earlier turns omitted.)"),
+    ("assistant", "assistant"): (HumanMessage, "(Earlier turns omitted.)"),
+}
+
+
+def basis_of(history: History) -> int:
+    """The last message that later calls will resend as it is.
+
+    A closing user message is left out: chains wrap it in retrieved text for one call only, and
+    people edit it and send it again.
+    """
+    last = len(history) - 1
+    return last - 1 if last > 0 and role_of(history.messages[last]) == "user" else last
+
+
+def in_force(records: Sequence[Compaction], history: History, scope: int = 0) -> Compaction | None:
+    """The newest record that was made for this history, and for a model no smaller than `scope`."""
+    for record in records[::-1]:
+        check_format(record)
+        stored = record["view"]
+        if (
+            stored
+            and stored["basis"] in history.positions
+            and (stored["scope"] >= scope or record["reason"] == "requested")
+            and (stored["tip"] in history.positions or _shows_latest(stored, history))
+        ):
+            return record
+    return None
+
+
+def _shows_latest(stored: Mapping[str, Any], history: History) -> bool:
+    """Deleting the newest messages can make a folded one the latest."""
+    cut = history.positions.get(stored["cut"], -1)
+    latest = Outline.of(history).latest
+    kept = latest is None or history.chains[latest] in (*stored["head"], *stored["held"])
+    return cut < len(history) - 1 and (kept or (latest or 0) > cut)
+
+
+def view(state: Any) -> list[BaseMessage]:
+    """The messages that the model should see, given a state that keeps the whole transcript."""
+    system, history = split_system(as_messages(read(state, "messages") or []))
+    current = View.of(in_force(read(state, "compactions") or [], history))
+    return [*current.system(system), *current.arrange(history)[0]]
+
+
+def read(state: Any, key: str) -> Any:
+    """One key of a graph state, be it a dict, a dataclass or a Pydantic model."""
+    return state.get(key) if isinstance(state, Mapping) else getattr(state, key, None)

@@ -1,0 +1,79 @@
+"""Write logic once, and run it in sync or async code.
+
+A `Flow` is a generator that yields whatever it must wait for, as an `Io`, and is sent the result
+or thrown the error. The two drivers here are the only place where sync and async differ.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias, TypeVar, cast
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Io:
+    """One wait, in both of its forms."""
+
+    run: Callable[[], Any]
+    arun: Callable[[], Awaitable[Any]]
+
+
+Flow: TypeAlias = Generator[Io, Any, T]
+
+
+def io(
+    run: Callable[..., Any], arun: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any
+) -> Io:
+    """The `Io` that calls one of two twin functions with the same arguments."""
+    return Io(partial(run, *args, **kwargs), partial(arun, *args, **kwargs))
+
+
+def blocking(function: Callable[..., Coroutine[Any, Any, T]]) -> Callable[..., T]:
+    """The sync twin of an async function. It uses a thread, as this one may have a loop running."""
+
+    def call(argument: Any) -> T:
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(asyncio.run, function(argument)).result()
+
+    return call
+
+
+def drive(flow: Flow[T]) -> T:
+    """Run a flow in this thread."""
+    with closing(flow):
+        resume = partial(flow.send, None)
+        while isinstance(step := _advance(resume), Io):
+            try:
+                resume = partial(flow.send, step.run())
+            except Exception as error:
+                resume = partial(flow.throw, error)
+        return cast(T, step)
+
+
+async def adrive(flow: Flow[T]) -> T:
+    """Run a flow's waits on the event loop, and its counting and hashing off it."""
+    try:
+        resume = partial(flow.send, None)
+        while isinstance(step := await asyncio.to_thread(_advance, resume), Io):
+            try:
+                resume = partial(flow.send, await step.arun())
+            except Exception as error:
+                resume = partial(flow.throw, error)
+        return cast(T, step)
+    finally:
+        with suppress(ValueError):  # Cancelled in mid-step: it closes when its thread lets go.
+            flow.close()
+
+
+def _advance(resume: Callable[[], Io]) -> Any:
+    try:
+        return resume()
+    except StopIteration as done:
+        return done.value

@@ -1,0 +1,123 @@
+"""One model's meter and limits, and what its provider's refusals have taught us of them."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+
+from langchain_context_budget.budget import Budget
+from langchain_context_budget.metering.limits import Limits, limits_of, reserve_of
+from langchain_context_budget.metering.meter import Estimate, Meter
+from langchain_context_budget.metering.overflow import Overflow
+
+_DEFAULT_RESERVE = 4_096
+_LEAST_BELIEVABLE_LIMIT = 256
+_LEAST_BYTE_LIMIT = 2**20
+
+
+@dataclass(frozen=True)
+class Room:
+    """What one request may take.
+
+    Attributes:
+        reserved_by: The setting that decided the reserve.
+        limit: The tokens that are left for the prompt and its margin.
+    """
+
+    limits: Limits
+    reserved: int
+    reserved_by: str
+    limit: int
+    trigger: int
+
+    def holds(self, estimate: Estimate) -> bool:
+        """Whether the request may leave."""
+        return estimate.tokens + estimate.margin <= self.limit and self.bulk(estimate) <= 1
+
+    def bulk(self, estimate: Estimate) -> float:
+        """The share that it takes of the limit on bytes or on images, whichever is nearer."""
+        size, images = self.limits.max_bytes, self.limits.max_images
+        return max(estimate.size / size if size else 0, estimate.images / images if images else 0)
+
+
+class Gauge:
+    """Holds requests against one model's limits. Safe to share between threads."""
+
+    def __init__(self, llm: BaseChatModel, budget: Budget) -> None:
+        self.llm = llm
+        self.budget = budget
+        self.meter = Meter(llm, budget.tokenizer)
+        self._found: Limits | None = None
+        self._scope = 0
+        self._lock = threading.Lock()
+
+    @property
+    def limits(self) -> Limits:
+        """Found on first use, which may ask the model's server, and lowered by `learn`."""
+        with self._lock:
+            if self._found is None:
+                self._found = limits_of(self.llm, self.budget.window)
+                self._scope = min(self._found.window, self.budget.max_prompt or self._found.window)
+            return self._found
+
+    @property
+    def scope(self) -> int:
+        """The size that this gauge cuts for. Learning leaves it, so that workers agree on it."""
+        return self._scope if self.limits else 0
+
+    @cached_property
+    def traced_name(self) -> str | None:
+        """The model's name as callbacks are told it."""
+        return self.llm._get_ls_params().get("ls_model_name")
+
+    def room(self, kwargs: Mapping[str, Any]) -> Room:
+        """The room for a call with these keywords."""
+        limits, budget = self.limits, self.budget
+        cap = reserve_of(self.llm, kwargs)
+        if budget.reserve is not None and (cap is None or cap[0] < budget.reserve):
+            cap = budget.reserve, "Budget(reserve=...)"
+        usual = min(_DEFAULT_RESERVE, limits.window // 8, limits.max_output or _DEFAULT_RESERVE)
+        reserved, reserved_by = cap or (usual, "Budget(reserve=...)")
+        left = max(limits.window - reserved, 0)
+        limit = min(left, limits.input_cap or left, budget.max_prompt or left)
+        return Room(limits, reserved, reserved_by, limit, int(limit * budget.trigger))
+
+    def learn(self, overflow: Overflow, sent: Estimate, room: Room, *, again: bool) -> None:
+        """Lower the limits, or raise the count, so that `sent` would no longer be admitted.
+
+        Args:
+            overflow: What the provider said.
+            sent: The estimate of the request that it refused.
+            room: The room that the request was admitted to.
+            again: The same call has been refused before, so small steps will not do.
+        """
+        limits, tokens = self.limits, sent.tokens
+        if overflow.too_many_bytes and sent.images > 1:
+            size = sent.size * 9 // 10 if sent.size > _LEAST_BYTE_LIMIT else limits.max_bytes
+            self._found = replace(limits, max_images=sent.images - 1, max_bytes=size)
+            return
+        if not overflow.too_many_bytes:
+            if overflow.prompt and tokens / 2 <= overflow.prompt <= tokens * 8:
+                self.meter.correct(sent, tokens := overflow.prompt)
+            stated = overflow.limit or 0
+            if _LEAST_BELIEVABLE_LIMIT <= stated < limits.window and not overflow.input_only:
+                limits = replace(limits, window=stated, source="provider error")
+            elif _LEAST_BELIEVABLE_LIMIT <= stated < (limits.input_cap or limits.window):
+                limits = replace(limits, input_cap=stated)
+        explained = tokens > min(limits.window - room.reserved, limits.input_cap or limits.window)
+        if again or not explained:
+            cap = max(tokens // 2 if again else tokens * 9 // 10, _LEAST_BELIEVABLE_LIMIT)
+            limits = replace(limits, input_cap=min(cap, limits.input_cap or cap))
+        self._found = limits
+
+    def detached(self) -> Gauge:
+        """A copy whose lessons and cuts are not kept, for a model that stood in for this one."""
+        other = copy.copy(self)
+        other.meter, other._scope = Meter(self.llm, self.budget.tokenizer), 0
+        return other

@@ -1,0 +1,110 @@
+"""Work with LangChain's runnables and callbacks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager, Callbacks
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.outputs import LLMResult
+from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.base import RunnableBindingBase
+from langchain_core.tracers._streaming import _StreamingCallbackHandler
+from langgraph.constants import TAG_NOSTREAM
+
+from langchain_context_budget.budget import Budget
+
+
+@dataclass(frozen=True)
+class Unwrapped:
+    """A chat model, the keywords bound around it, and its budget if it was in our wrapper."""
+
+    llm: BaseChatModel
+    kwargs: Mapping[str, Any]
+    budget: Budget | None
+
+
+def unwrap(runnable: object) -> Unwrapped | None:
+    """The chat model inside any bindings, retries and wrappers of ours, if there is one."""
+    kwargs: dict[str, Any] = {}
+    budget = None
+    while True:
+        if isinstance(runnable, RunnableBindingBase):
+            kwargs, runnable = {**runnable.kwargs, **kwargs}, runnable.bound
+        elif not isinstance(runnable, BaseChatModel):
+            return None
+        elif isinstance(own := vars(runnable).get("budget"), Budget):
+            budget, runnable = budget or own, vars(runnable)["llm"]
+        else:
+            return Unwrapped(runnable, kwargs, budget)
+
+
+def hidden(config: RunnableConfig) -> RunnableConfig:
+    """The config for a summarizer's run: traced and billed, but in none of the user's streams.
+
+    The `nostream` tag alone would leave it in `astream_events`, so streaming handlers go too.
+    """
+    callbacks = config.get("callbacks")
+    if isinstance(callbacks, BaseCallbackManager):
+        callbacks = callbacks.copy()
+        for handler in [*callbacks.handlers, *callbacks.inheritable_handlers]:
+            if isinstance(handler, _StreamingCallbackHandler):
+                callbacks.remove_handler(handler)
+    else:
+        callbacks = [h for h in callbacks or () if not isinstance(h, _StreamingCallbackHandler)]
+    return RunnableConfig(
+        callbacks=callbacks,
+        tags=[*config.get("tags", ()), TAG_NOSTREAM],
+        metadata={**config.get("metadata", {}), "lc_source": "summarization"},
+        run_name="summarize",
+    )
+
+
+class Watcher(BaseCallbackHandler):
+    """Sees what became of one attempt at a model call, however the model was reached.
+
+    Attributes:
+        model: The name of the last model that ran.
+        streamed: Some of its output has reached callbacks, and so perhaps the user.
+        reply: Its whole reply, once there is one.
+    """
+
+    run_inline = raise_error = True
+    ignore_chain = ignore_agent = ignore_retriever = ignore_custom_event = True
+
+    def __init__(self, on_reply: Callable[[AIMessage], None] | None = None) -> None:
+        self.model: str | None = None
+        self.streamed = False
+        self.reply: AIMessage | None = None
+        self._on_reply = on_reply
+
+    def beside(self, callbacks: Callbacks) -> Callbacks:
+        """A copy of `callbacks` with this handler added."""
+        if not isinstance(callbacks, BaseCallbackManager):
+            return [*(callbacks or ()), self]
+        callbacks = callbacks.copy()
+        callbacks.add_handler(self)
+        return callbacks
+
+    def on_chat_model_start(
+        self, serialized: dict[str, Any], messages: list[list[BaseMessage]], **kwargs: Any
+    ) -> None:
+        self.model = (kwargs.get("metadata") or {}).get("ls_model_name")
+
+    def on_llm_new_token(self, token: Any, **kwargs: Any) -> None:
+        chunk = getattr(kwargs.get("chunk"), "message", None)
+        self.streamed |= bool(token or getattr(chunk, "tool_call_chunks", None))
+
+    def on_stream_event(self, event: Any, **kwargs: Any) -> None:
+        self.streamed |= event["event"].startswith("content-block")
+
+    def on_llm_end(self, response: LLMResult, **kwargs: Any) -> None:
+        generations = response.generations[0] if response.generations else []
+        reply = getattr(generations[0], "message", None) if generations else None
+        if isinstance(reply, AIMessage):
+            self.reply = reply
+            if self._on_reply:
+                self._on_reply(reply)
