@@ -41,6 +41,7 @@ class Request:
         owner: Who placed it, and will learn from it.
         key: Names the system messages and keywords, and then all other messages.
         conversation: The same for its first message alone, which outlasts every compaction.
+        length: The number of those messages.
         kinds: Its make-up.
         anchor: The longest prefix that was measured.
         hosted: Whether it offers tools that the provider runs itself.
@@ -49,6 +50,7 @@ class Request:
     owner: Anchors
     key: Key
     conversation: Key
+    length: int
     kinds: Kinds
     anchor: Measured | None
     hosted: bool
@@ -66,33 +68,36 @@ class Anchors:
     def __init__(self, belief: Calibration) -> None:
         self.prices, self.agrees = belief.weights, True
         self._belief = belief
-        self._anchors: OrderedDict[Key, int] = OrderedDict()
+        self._anchors: OrderedDict[Key, tuple[int, int]] = OrderedDict()
         self._smallest: LRUCache[Key, Measured] = LRUCache(_CONVERSATIONS)
         self._doubted: LRUCache[Key, Measured] = LRUCache(_CONVERSATIONS)
         self._overstated = 0
         self._lock = threading.Lock()
 
-    def locate(self, name: str, head: Kinds, chains: list[str], rows: list[Row], hosted: bool) -> Request:
+    def locate(
+        self, name: str, head: Kinds, chains: list[str], rows: list[Row], hosted: bool
+    ) -> Request:
         """Place a request whose system messages and keywords are called `name` and hold `head`."""
         if not rows:
-            return Request(self, (name, ""), (name, ""), head, None, hosted)
+            return Request(self, (name, ""), (name, ""), 0, head, None, hosted)
         anchor = None
         if self._anchors:
-            keys = zip(repeat(name), reversed(chains))
+            found = map(self._anchors.get, zip(repeat(name), reversed(chains)))
             with self._lock:
-                key = next(filter(self._anchors.__contains__, keys), None)
-                tokens = self._anchors[key] if key else 0
-            if key and (row := rows[chains.index(key[1])]).start == rows[-1].start:
-                anchor = Measured(head.plus(row.total), tokens)
+                length, tokens = next(filter(None, found), (0, 0))
+            if length > rows[-1].start:
+                anchor = Measured(head.plus(rows[length - 1].total), tokens)
         kinds = head.plus(rows[-1].total)
-        return Request(self, (name, chains[-1]), (name, chains[0]), kinds, anchor, hosted)
+        return Request(
+            self, (name, chains[-1]), (name, chains[0]), len(rows), kinds, anchor, hosted
+        )
 
     def predict(self, request: Request) -> tuple[float, float]:
         """The best estimate of a request, and its margin."""
         belief, base = self._belief, request.anchor or self._hidden(request)
         new = request.kinds.minus(base.kinds)
         tokens = max(base.tokens + new.dot(belief.weights), usage.least(request.kinds))
-        return tokens, belief.margin(new)
+        return tokens, belief.margin(new, tokens)
 
     def observe(self, request: Request, reported: int) -> bool:
         """Learn from a reply's figure if it can be believed. True if it shows truncation."""
@@ -110,11 +115,16 @@ class Anchors:
         if reported < floor:
             lost = floor - reported >= _SMALLEST_LOSS / 2 and expected - reported >= _SMALLEST_LOSS
             # Some servers count only what their cache did not hold.
-            uncached = request.anchor and usage.least(new) <= reported <= 1.3 * (expected - base.tokens) + 50
+            uncached = (
+                request.anchor
+                and usage.least(new) <= reported <= 1.3 * (expected - base.tokens) + 50
+            )
             return lost and reported >= _SMALLEST_WINDOW and not uncached
         if request.hosted and reported > 1.25 * expected:
             return False
-        if reported - base.tokens <= usage.most(new._replace(requests=1, reasoning=abs(new.reasoning))):
+        if reported - base.tokens <= usage.most(
+            new._replace(requests=1, reasoning=abs(new.reasoning))
+        ):
             self.learn(request, reported)
         elif earlier := self._confirming(request, reported):
             self._keep(request, reported, earlier)
@@ -130,12 +140,12 @@ class Anchors:
             cost = request.kinds.dot(belief.weights)
             if abs(request.kinds.dot(self.prices) - cost) > _REPRICE * cost:
                 self.prices = belief.weights
-            self.agrees = not belief.contradicted or belief.counts_as_we_do(request.kinds)
+            self.agrees = belief.predictable or belief.counts_as_we_do(request.kinds)
         self._keep(request, tokens, Measured(request.kinds, tokens))
 
     def _keep(self, request: Request, tokens: int, sample: Measured) -> None:
         with self._lock:
-            self._anchors[request.key] = tokens
+            self._anchors[request.key] = request.length, tokens
             self._anchors.move_to_end(request.key)
             if len(self._anchors) > _ANCHORS:
                 self._anchors.popitem(last=False)
@@ -162,4 +172,6 @@ class Anchors:
             smallest = self._smallest.get(request.conversation)
         if smallest is None or self._belief.explains(*smallest):
             return Measured(NOTHING, 0)
-        return Measured(NOTHING, max(round(smallest.tokens - smallest.kinds.dot(self._belief.weights)), 0))
+        return Measured(
+            NOTHING, max(round(smallest.tokens - smallest.kinds.dot(self._belief.weights)), 0)
+        )

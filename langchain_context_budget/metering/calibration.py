@@ -2,13 +2,13 @@
 
 A prompt costs the dot product of its make-up and the provider's weights, and each reported figure
 is a noisy measurement of that. A Kalman filter keeps the weights and their covariance, so the
-margin is wide for the kinds of content that the provider has not yet been seen to count, and one
-kind teaches nothing about another.
+margin stays wide for each kind of content until the provider has been seen to count it.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import hypot, sqrt
 from operator import mul
 
@@ -16,35 +16,43 @@ from langchain_context_budget.metering.families import Family
 from langchain_context_budget.metering.kinds import FACE_VALUE, NOTHING, Kinds
 from langchain_context_budget.metering.text import Counter
 
-_SIGMAS = 2.5
-_SURPRISE = 3.0
+Matrix = tuple[Kinds, ...]
 
-# Standard deviations of the weights before any usage is seen.
-_OPAQUE = Kinds(framing=0.05, requests=4, media=0.2, reasoning=0.3)
-_DOUBTS = {
-    "own": _OPAQUE._replace(tokens=0.002, schema=0.03, messages=0.2, calls=2),
-    "measured": _OPAQUE._replace(
-        tokens=0.025, rare=0.1, digits=0.1, symbols=0.04, cjk=0.06, foreign=0.05, schema=0.08, messages=1, calls=5
-    ),
-    "unknown": Kinds(0.03, 0.005, 0.4, 0.2, 0.08, 0.16, 0.14, 0.12, 0.3, 25, 2, 10, 0.3, 0.4),
-}
-_TEMPLATE_DOUBT = _DOUBTS["own"]._replace(schema=0.12, requests=12, messages=1, calls=6)
+# Standard deviations of the weights before any usage is seen, by how well we know the tokenizer.
+_OPAQUE = Kinds(framing=0.05, requests=4, images=0.03, media=0.3, reasoning=0.3)
+_OWN = _OPAQUE._replace(tokens=0.004, schema=0.03, messages=0.2, calls=2)
+_OWN_BUT_TEMPLATE = _OWN._replace(schema=0.12, requests=12, messages=1, calls=6, images=0.3)
+_MEASURED = _OPAQUE._replace(
+    tokens=0.033, rare=0.2, digits=0.1, symbols=0.04, cjk=0.06, foreign=0.05,
+    schema=0.08, messages=1, calls=5,
+)  # fmt: skip
+_UNKNOWN = Kinds(
+    tokens=0.035, rare=0.4, digits=0.2, symbols=0.08, cjk=0.16, foreign=0.14, schema=0.12,
+    framing=0.3, requests=25, messages=2, calls=10, images=0.3, media=0.3, reasoning=0.4,
+)  # fmt: skip
+_FAR_OFF = Kinds(
+    tokens=0.3, digits=0.2, cjk=0.2, foreign=0.2, schema=0.3, requests=50, messages=5, calls=15
+)
+# One deviation towards a gateway that has no tokenizer, and divides the length by four.
+_BY_LENGTH = Kinds(tokens=-1, characters=0.25).times(0.2)
 
-# How much one message differs from another of the same make-up, even when the weights are known.
-_SCATTER = Kinds(tokens=0.002, schema=0.02, calls=1, media=0.1, reasoning=0.2)
-_ESTIMATE_SCATTER = Kinds(tokens=0.045, digits=0.03, symbols=0.04, cjk=0.05, foreign=0.02)
-_DIFFERENCE_SCATTER = 0.2
+# How much two texts of the same make-up differ in cost, even when the weights are known.
+_SCATTER = Kinds(tokens=0.002, schema=0.02, calls=1, images=0.02, media=0.1, reasoning=0.15)
+_ESTIMATE_SCATTER = Kinds(tokens=0.042, digits=0.03, symbols=0.04, cjk=0.05, foreign=0.02)
+_BORROWED_SCATTER = 0.015
+_DIFFERENCE_SCATTER = 0.25
 _LEAST_SCATTER = 2.0
 
 # What a small local model may add to a count made for the famous name that it answers to.
-_IMPOSTOR = Kinds(rare=1.5, digits=0.6, symbols=0.2, cjk=0.6, foreign=0.5)
-_IMPOSTOR_PROSE = 200
+_IMPOSTOR = Kinds(digits=0.6, cjk=0.6, foreign=0.5, schema=0.6)
+_IMPOSTOR_PROSE = Kinds(rare=1.5, symbols=0.2, requests=20)
+_MOST_FOR_PROSE = 200
 _CONVINCING = 300
 
+_DOUBT_SIGMAS, _NOISE_SIGMAS, _SURPRISE = 2.5, 3.0, 3.0
 _AFFORDABLE, _AFFORDABLE_SHARE = 1_500, 0.1
+_SLACK, _SLACK_SHARE = 24, 0.01
 _AGREEMENT = 0.03
-
-Matrix = tuple[Kinds, ...]
 
 
 @dataclass(frozen=True)
@@ -54,34 +62,44 @@ class Calibration:
     Attributes:
         weights: The best estimate of each weight.
         covariance: The uncertainty in them.
-        scatter: The error that remains for each unit of content.
-        unproven: The amount of each kind still to be seen before the model's name is believed.
-        contradicted: Whether the provider has been seen to count otherwise than expected.
+        scatter: The error that remains in each unit of content.
+        predictable: Whether we have the model's tokenizer, and no figure has surprised us.
+        unproven: How much of each kind is still to be seen before the model's name is believed.
     """
 
     weights: Kinds
     covariance: Matrix
     scatter: Kinds
-    unproven: Kinds | None
-    contradicted: bool = False
+    predictable: bool
+    unproven: Kinds | None = None
 
     @classmethod
     def initial(cls, family: Family, counter: Counter, *, vouched: bool) -> Calibration:
-        """The belief before any call. `vouched` says that the endpoint is what its name says."""
+        """The belief before any call. `vouched` says that the model is what its name says."""
+        certain = (NOTHING,) * len(NOTHING)
         if counter.source:
-            doubt = _TEMPLATE_DOUBT if family.tokenizer == "unknown" else _DOUBTS["own"]
-            return cls(FACE_VALUE, _widened(_CERTAIN, doubt), _SCATTER, None)
+            doubt = _OWN if family.tokenizer == "own" else _OWN_BUT_TEMPLATE
+            return cls(FACE_VALUE, _widened(certain, doubt), _SCATTER, predictable=True)
+        own = family.tokenizer == "own"
         scatter = _SCATTER if counter.encode else _SCATTER.plus(_ESTIMATE_SCATTER)
-        trusted = vouched or family.tokenizer == "unknown"
-        unproven = None if trusted else Kinds._make([_CONVINCING] * len(NOTHING))
-        return cls(family.weights, _widened(_CERTAIN, _DOUBTS[family.tokenizer]), scatter, unproven)
+        if not own:
+            scatter = scatter._replace(tokens=hypot(scatter.tokens, _BORROWED_SCATTER))
+        if family.tokenizer == "unknown":
+            return cls(family.weights, _opened(certain), scatter, predictable=False)
+        covariance = _widened(certain, _OWN if own else _MEASURED)
+        # Only OpenAI's schemas are much shorter than the JSON that an impostor would count.
+        unproven = Kinds._make([_CONVINCING] * len(NOTHING))._replace(schema=_CONVINCING * own)
+        predictable = own and counter.encode is not None
+        return cls(family.weights, covariance, scatter, predictable, None if vouched else unproven)
 
-    def margin(self, kinds: Kinds) -> float:
-        """How far the true cost of `kinds` may exceed the estimate."""
+    def margin(self, new: Kinds, tokens: float) -> float:
+        """How far a prompt may exceed its estimate of `tokens`, when `new` was not measured."""
         # A request refused for doubt alone is never sent, and so never removes the doubt.
-        affordable = max(_AFFORDABLE, _AFFORDABLE_SHARE * kinds.dot(self.weights))
-        doubt = min(_SIGMAS * sqrt(self._variance(kinds)), affordable)
-        return hypot(doubt, _SIGMAS * self._noise(kinds)) + self._allowance(kinds)
+        affordable = max(_AFFORDABLE, _AFFORDABLE_SHARE * new.dot(self.weights))
+        doubt = min(_DOUBT_SIGMAS * sqrt(self._variance(new)), affordable)
+        # Errors have longer tails than the filter assumes, and a little room for them is cheap.
+        slack = 0 if self.predictable else _SLACK + _SLACK_SHARE * tokens
+        return hypot(doubt, _NOISE_SIGMAS * self._noise(new)) + self._allowance(new) + slack
 
     def explains(self, kinds: Kinds, tokens: float) -> bool:
         """Whether `kinds` could well cost this much."""
@@ -90,57 +108,70 @@ class Calibration:
 
     def counts_as_we_do(self, kinds: Kinds) -> bool:
         """Whether the provider's count of this text is our own, whatever framing it adds."""
-        text = kinds._replace(schema=0, framing=0, requests=0, messages=0, calls=0, media=0, reasoning=0)
+        text = Kinds(*kinds[: Kinds._fields.index("schema")])
         return abs(text.dot(self.weights) - text.tokens) <= _AGREEMENT * text.tokens
 
     def taught(self, kinds: Kinds, tokens: float) -> Calibration:
         """The belief after learning that `kinds` cost `tokens`."""
         belief, noise = self, self._noise(kinds)
         error = tokens - kinds.dot(self.weights)
-        if not self.explains(kinds, tokens):
-            # What was learned, or the model's name, has misled us: be as open as to a stranger.
-            covariance = _widened(self.covariance, _DOUBTS["unknown"])
-            belief = replace(self, covariance=covariance, unproven=None, contradicted=True)
-            if not belief.explains(kinds, tokens):
-                belief = replace(belief, covariance=_widened(covariance, _FAR_OFF))
         if not belief.explains(kinds, tokens):
-            # No tokenizer accounts for the rest, so the request held something that we did not see.
-            noise = abs(error) / (1 if kinds.requests else _SURPRISE)
+            # What was learned, or the model's name, has misled us: be as open as to a stranger.
+            belief = Calibration(self.weights, _opened(self.covariance), self.scatter, False)
+            if not belief.explains(kinds, tokens):
+                belief = replace(belief, covariance=_widened(belief.covariance, _FAR_OFF))
+            if not belief.explains(kinds, tokens):
+                # No tokenizer accounts for this. A whole prompt may hold something that we were
+                # not shown, so it says less of the weights than the growth of a prompt does.
+                noise = abs(error) / (1 if kinds.requests else _SURPRISE)
         gains = [kinds.dot(row) for row in belief.covariance]
         total = kinds.dot(gains) + noise**2
-        weights = belief.weights.plus(gain * error / total for gain in gains)
-        covariance = tuple(
-            row.minus(gain * other / total for other in gains)
-            for row, gain in zip(belief.covariance, gains, strict=True)
+        return replace(
+            belief,
+            weights=belief.weights.plus([gain * error / total for gain in gains]),
+            covariance=_plus_outer(belief.covariance, gains, -1 / total),
+            unproven=belief.unproven and belief.unproven.minus(kinds),
         )
-        unproven = belief.unproven and belief.unproven.minus(kinds)
-        return replace(belief, weights=weights, covariance=covariance, unproven=unproven)
 
     def _variance(self, kinds: Kinds) -> float:
         rows = zip(kinds, self.covariance, strict=True)
-        return max(sum(amount * kinds.dot(row) for amount, row in rows if amount), 0)
+        return max(sum([amount * sum(map(mul, kinds, row)) for amount, row in rows if amount]), 0)
 
     def _noise(self, kinds: Kinds) -> float:
-        """The further a tokenizer is from ours, the less the make-up of a text says of its cost."""
-        differences = map(mul, kinds, self.weights.minus(FACE_VALUE))
-        return hypot(_LEAST_SCATTER, *map(mul, kinds, self.scatter), _DIFFERENCE_SCATTER * hypot(*differences))
+        return hypot(_LEAST_SCATTER, *map(mul, kinds, self._unit_noise))
+
+    @cached_property
+    def _unit_noise(self) -> list[float]:
+        """The further a tokenizer is from ours, the less a text's make-up says of its cost."""
+        differences = self.weights.minus(FACE_VALUE).times(_DIFFERENCE_SCATTER)
+        # The weights of tokens and of characters trade off, so only their net effect is a difference.
+        net = differences.tokens + 4 * differences.characters
+        return list(map(hypot, self.scatter, differences._replace(tokens=net, characters=0)))
 
     def _allowance(self, kinds: Kinds) -> float:
         if self.unproven is None:
             return 0
-        unseen = Kinds._make(max(a, 0) * (left > 0) for a, left in zip(kinds, self.unproven, strict=True))
-        plain = unseen._replace(digits=0, cjk=0, foreign=0)
-        prose = min(plain.dot(_IMPOSTOR) + 5 * unseen.requests, _IMPOSTOR_PROSE)
-        return min(prose + unseen.minus(plain).dot(_IMPOSTOR), _AFFORDABLE)
+        pairs = zip(kinds, self.unproven, strict=True)
+        unseen = [amount if amount > 0 and left > 0 else 0 for amount, left in pairs]
+        prose = min(_IMPOSTOR_PROSE.dot(unseen), _MOST_FOR_PROSE)
+        return min(prose + _IMPOSTOR.dot(unseen), _AFFORDABLE)
 
 
-_CERTAIN: Matrix = (NOTHING,) * len(NOTHING)
-_FAR_OFF = Kinds(tokens=0.3, characters=0.03, digits=0.2, cjk=0.2, foreign=0.2, schema=0.3, requests=50, messages=5, calls=15)
+def _opened(covariance: Matrix) -> Matrix:
+    """Make room for any tokenizer."""
+    return _plus_outer(_widened(covariance, _UNKNOWN), list(_BY_LENGTH), 1)
 
 
 def _widened(covariance: Matrix, doubt: Kinds) -> Matrix:
     """Raise each weight's variance to at least what `doubt` says."""
     return tuple(
-        Kinds._make(max(value, doubt[i] ** 2) if i == j else value for j, value in enumerate(row))
-        for i, row in enumerate(covariance)
+        row._replace(**{name: max(row[at], doubt[at] ** 2)})
+        for at, (name, row) in enumerate(zip(Kinds._fields, covariance, strict=True))
+    )
+
+
+def _plus_outer(matrix: Matrix, vector: list[float], scale: float) -> Matrix:
+    return tuple(
+        row.plus([scale * own * other for other in vector]) if own else row
+        for row, own in zip(matrix, vector, strict=True)
     )

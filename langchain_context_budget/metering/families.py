@@ -14,6 +14,9 @@ from typing import Any, Literal
 from langchain_context_budget.metering import images, schemas
 from langchain_context_budget.metering.kinds import FACE_VALUE, Kinds
 
+Api = Literal["responses", "vertex"] | None
+"""A way to reach a model that counts otherwise than its usual one."""
+
 
 @dataclass(frozen=True, eq=False)
 class Family:
@@ -31,12 +34,15 @@ class Family:
         preamble: Added when a message has both text and calls.
         parallel: Added when it has several calls, with `parallel_call` for each.
         tools: The hidden prompt that binding tools adds, with `tool` for each, and `forced` if
-            a call is required.
+            a call is required, and `named` as well if the tool is named.
         response_format: Added with a response schema; `write_format` is `None` if that is free.
         shared_system: Added when schemas go into a system message that is there anyway.
         thinking: Added when extended thinking is on.
+        document: Added to each document block, and `citations` once if any asks for them.
+        keeps_thoughts: Whether reasoning in plain text counts as any other text does.
         reasoning: How long replayed reasoning counts: never, until the next user message, or always.
         sealed: Tokens for each character of encrypted reasoning, past the first `empty_seal`.
+        free_seals: How the payloads begin that are not charged for.
         page: One page of a PDF, without its text, which is added if `reads_pdf_text`.
     """
 
@@ -59,15 +65,20 @@ class Family:
     tools: int = 0
     tool: int = 0
     forced: int = 0
+    named: int = 0
     response_format: int = 0
     shared_system: int = 0
     thinking: int = 0
+    document: int = 4
+    citations: int = 0
+    keeps_thoughts: bool = False
     write_arguments: Callable[[Any], str] = schemas.spaced
     write_tool: Callable[[Any], str] = schemas.compact_tool
     write_format: Callable[[Any], str] | None = schemas.compact
     reasoning: Literal["never", "turn", "always"] = "turn"
     sealed: float = 0.2
     empty_seal: int = 0
+    free_seals: tuple[str, ...] = ()
     image: Callable[[int, int, str], int] = partial(images.patches, 28, 2_500, 1)
     page: int = 1_600
     reads_pdf_text: bool = True
@@ -78,27 +89,162 @@ def _text(tokens: float, **extra: float) -> Kinds:
     return FACE_VALUE._replace(tokens=tokens, **extra)
 
 
+def _as_on_responses(family: Family) -> Family:
+    reasons = family.assistant > 0
+    return replace(
+        family,
+        tools=16 if reasons else 10,
+        forced=0 if reasons else 8,
+        named=0,
+        response_format=5 if reasons else 6,
+        shared_system=0,
+        call=family.call + (not reasons),
+        parallel=0,
+        parallel_call=-1,
+        escapes_parallel_results=False,
+        reasoning="turn",
+        page=25,
+    )
+
+
+def _as_on_vertex(family: Family) -> Family:
+    return replace(
+        family,
+        weights=family.weights._replace(schema=0),
+        message=0,
+        call=0,
+        argument=0,
+        tools=0,
+        tool=0,
+        write_tool=schemas.vertex_tool,
+        keeps_thoughts=False,
+    )
+
+
 PLAIN = Family()
 """The least that a chat template adds, for a model of which we know only the tokenizer."""
 
-UNKNOWN = Family(weights=_text(1, rare=0.2, digits=0.25, cjk=0.05, foreign=0.05), message=5, call=10, result=4, tools=80)
+UNKNOWN = Family(
+    weights=_text(1, rare=0.15, digits=0.25, cjk=0.05, foreign=0.05),
+    message=5,
+    call=10,
+    result=4,
+    tools=80,
+    write_tool=schemas.templated_tool,
+    image=images.open_model,
+)
 
 _GPT4 = Family(
-    tokenizer="own", call=3, result=2, call_names=2, tools=12, response_format=8, escapes_parallel_results=True,
-    write_arguments=schemas.compact, write_tool=schemas.typescript_tool, write_format=schemas.openai_format,
-    reasoning="never", empty_seal=1000, image=partial(images.tiles, 85, 170), page=255, audio_second=10,
+    tokenizer="own",
+    call=3,
+    result=2,
+    call_names=2,
+    parallel=3,
+    parallel_call=8,
+    escapes_parallel_results=True,
+    tools=16,
+    tool=-1,
+    named=7,
+    response_format=12,
+    shared_system=-4,
+    write_arguments=schemas.compact,
+    write_tool=schemas.typescript_tool,
+    write_format=schemas.openai_format,
+    reasoning="never",
+    sealed=0.16,
+    empty_seal=900,
+    image=partial(images.tiles, 85, 170),
+    page=225,
+    audio_second=10,
 )
-_GPT5 = replace(_GPT4, request=2, assistant=2, tools=90, image=partial(images.tiles, 70, 140))
+_O_SERIES = replace(
+    _GPT4,
+    request=2,
+    assistant=2,
+    call=7,
+    named=0,
+    shared_system=0,
+    image=partial(images.tiles, 75, 150),
+)
+_GPT5 = replace(_O_SERIES, tools=97, image=partial(images.tiles, 70, 140))
+
 _CLAUDE = Family(
-    tokenizer="measured", weights=_text(1.1), name=0, request=4, message=3, call=25, result=20, argument=10, tools=495, forced=95,
-    response_format=130, thinking=29, write_tool=schemas.claude_tool, write_format=schemas.spaced, write_arguments=schemas.bare_strings,
-    empty_seal=250, image=partial(images.patches, 28, 1_568, 1),
+    tokenizer="measured",
+    weights=_text(1.03, schema=-0.03, rare=0.25, digits=0.12, symbols=0.14, cjk=0.08, foreign=0.06),
+    request=4,
+    message=3,
+    system=-3,
+    name=0,
+    call=26,
+    result=20,
+    argument=10,
+    tools=496,
+    forced=92,
+    parallel=20,
+    response_format=125,
+    thinking=29,
+    document=36,
+    citations=550,
+    write_arguments=schemas.bare_strings,
+    write_tool=schemas.claude_tool,
+    write_format=schemas.spaced,
+    sealed=0.18,
+    empty_seal=280,
+    image=partial(images.patches, 28, 1_568, 1),
+    page=1_570,
 )
-_GEMINI2 = Family(
-    tokenizer="measured", weights=_text(1, digits=0.5), name=0, request=0, message=1, call_names=2, write_format=None,
-    write_arguments=schemas.bare_strings, write_tool=schemas.bare_strings, image=partial(images.flat, 258), page=258, reads_pdf_text=False,
+_CLAUDE_4_7 = replace(
+    _CLAUDE,
+    weights=_text(1.3, rare=0.3, digits=0.12, symbols=0.16, cjk=0.05, foreign=0.05),
+    message=5,
+    system=-5,
+    tools=675,
+    forced=130,
+    response_format=170,
+    reasoning="always",
+    image=partial(images.patches, 28, 4_784, 1),
 )
-_GEMINI3 = replace(_GEMINI2, write_tool=schemas.gemini_tool, write_format=schemas.spaced, image=partial(images.flat, 1_100), page=560)
+
+# A signature that was not streamed is one long protobuf field, and is not always charged for.
+_UNSTREAMED = tuple(f"C{letter}" for letter in "opqrstuv")
+_GEMINI_2 = Family(
+    tokenizer="measured",
+    weights=_text(0.98, digits=0.55, symbols=0.2, schema=-0.32),
+    request=0,
+    message=1,
+    name=0,
+    call=10,
+    argument=1,
+    call_names=2,
+    tool=1,
+    keeps_thoughts=True,
+    write_arguments=schemas.bare_strings,
+    write_tool=schemas.compact,
+    write_format=None,
+    sealed=0.16,
+    empty_seal=100,
+    free_seals=_UNSTREAMED,
+    image=partial(images.flat, 258),
+    page=258,
+    reads_pdf_text=False,
+)
+_GEMINI_3 = replace(
+    _GEMINI_2,
+    weights=_GEMINI_2.weights._replace(schema=0),
+    call=17,
+    argument=2,
+    tools=-4,
+    tool=-6,
+    sealed=0.21,
+    empty_seal=150,
+    image=partial(images.flat, 1_090),
+    page=560,
+    reads_pdf_text=True,
+)
+_ON_VERTEX = {
+    _GEMINI_2: replace(_as_on_vertex(_GEMINI_2), call=12, free_seals=()),
+    _GEMINI_3: replace(_as_on_vertex(_GEMINI_3), write_format=schemas.spaced, response_format=13),
+}
 
 # The first pattern found in the model's name wins, so a family's newest rules come last.
 _TABLE: tuple[tuple[str, Family], ...] = (
@@ -107,35 +253,39 @@ _TABLE: tuple[tuple[str, Family], ...] = (
     (r"gpt-4\.1-mini", replace(_GPT4, image=partial(images.patches, 32, 1_536, 1.62))),
     (r"gpt-4\.1-nano", replace(_GPT4, image=partial(images.patches, 32, 1_536, 2.46))),
     (r"gpt-4|gpt-audio|gpt-5-chat", _GPT4),
-    (r"(?:^|[/:])o[134](?:$|[-:])", replace(_GPT5, tools=10, image=partial(images.tiles, 75, 150))),
+    (r"o4-mini", replace(_O_SERIES, image=partial(images.patches, 32, 1_536, 1.72))),
+    (r"(?:^|[/:])o[13](?:$|[-:])", _O_SERIES),
     (r"gpt-5-(?:mini|nano)", replace(_GPT5, image=partial(images.patches, 32, 1_536, 1.2))),
     (r"gpt-5(?!\.[2-9])", _GPT5),
     (r"gpt-5\.[2-5]", replace(_GPT5, image=partial(images.patches, 32, 2_500, 1.2))),
     (r"gpt-[5-9]", replace(_GPT5, image=partial(images.patches, 32, 1_000_000, 1.2))),
-    (r"claude-3-7|claude-\w+-4(?![-.][5-9](?!\d))", replace(_CLAUDE, tools=320, forced=0)),
-    (r"claude-(?:3|v?2|instant)", replace(_CLAUDE, tools=250)),
+    (
+        r"claude-3[-.](?:7|5-sonnet)|claude-[a-z]+-4(?![-.][5-9](?!\d))",
+        replace(_CLAUDE, tools=313, forced=2),
+    ),
+    (r"claude-3-opus", replace(_CLAUDE, tools=530, forced=-249)),
+    (r"claude-(?:3|v?2|instant)", replace(_CLAUDE, tools=264, forced=76)),
     (r"claude-(?:sonnet|haiku)-4[-.]5", _CLAUDE),
-    (r"claude-\w+-4[-.][56]", replace(_CLAUDE, reasoning="always")),
-    (r"claude-\w+-4[-.]7", replace(_CLAUDE, weights=_text(1.4), reasoning="always")),
-    (r"claude", replace(_CLAUDE, weights=_text(1.4), reasoning="always")),
-    (r"gemini-(?:1|2[.-]0)", replace(_GEMINI2, image=images.crops)),
-    (r"gemini-2", _GEMINI2),
-    (r"gemini", _GEMINI3),
+    (r"claude-[a-z]+-4[-.][56]", replace(_CLAUDE, reasoning="always")),
+    (r"claude-[a-z]+-4[-.]7", _CLAUDE_4_7),
+    (r"claude-[a-z]+-4[-.]8", replace(_CLAUDE_4_7, tools=290, forced=120)),
+    (r"claude", replace(_CLAUDE_4_7, tools=354, forced=120)),
+    (r"gemini-(?:1|2[.-]0)", replace(_as_on_vertex(_GEMINI_2), image=images.crops)),
+    (r"gemini-2", _GEMINI_2),
+    (r"gemini", _GEMINI_3),
+    (
+        r"[mi]stral",
+        replace(UNKNOWN, message=2, call=6, tools=4, image=partial(images.patches, 16, 4_096, 1)),
+    ),
+    (r"deepseek", replace(UNKNOWN, message=2, call=40, tools=210)),
+    (r"grok", replace(UNKNOWN, request=185, message=3, call=25, tools=0)),
 )
 
 
 @lru_cache(256)
-def family_of(name: str, *, responses: bool = False) -> Family:
-    """The rules for a model, by its name at its maker, a cloud or a gateway.
-
-    Args:
-        name: The model's name.
-        responses: Whether the call goes through OpenAI's Responses API.
-    """
+def family_of(name: str, api: Api = None) -> Family:
+    """The rules for a model, by its name at its maker, a cloud or a gateway."""
     family = next((row for pattern, row in _TABLE if re.search(pattern, name.lower())), UNKNOWN)
-    return _through_responses(family) if responses and family.tokenizer == "own" else family
-
-
-@lru_cache(64)
-def _through_responses(family: Family) -> Family:
-    return replace(family, reasoning="turn", escapes_parallel_results=False, tools=10)
+    if api == "responses" and family.tokenizer == "own":
+        return _as_on_responses(family)
+    return _ON_VERTEX.get(family, family) if api == "vertex" else family

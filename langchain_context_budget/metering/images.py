@@ -22,6 +22,11 @@ def patches(side: int, most: int, each: float, width: int, height: int, detail: 
     return ceil(count * each)
 
 
+def open_model(width: int, height: int, detail: str) -> int:
+    """On the high side of open models, many of which charge a full tile for any image."""
+    return max(patches(16, 3_000, 1, width, height, detail), 729)
+
+
 def flat(tokens: int, width: int, height: int, detail: str) -> int:
     """The same price at any size."""
     return tokens

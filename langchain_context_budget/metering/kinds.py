@@ -26,7 +26,8 @@ class Kinds(NamedTuple):
         requests: One for a whole prompt.
         messages: Messages.
         calls: Tool calls and tool results.
-        media: Tokens of images, audio, video and PDFs.
+        images: Tokens of images, whose rules are well known.
+        media: Tokens of audio, video and PDFs, whose rules are not.
         reasoning: Tokens of replayed reasoning.
     """
 
@@ -42,6 +43,7 @@ class Kinds(NamedTuple):
     requests: float = 0
     messages: float = 0
     calls: float = 0
+    images: float = 0
     media: float = 0
     reasoning: float = 0
 
@@ -63,5 +65,5 @@ class Kinds(NamedTuple):
 
 
 NOTHING = Kinds()
-FACE_VALUE = Kinds(tokens=1, framing=1, media=1, reasoning=1)
+FACE_VALUE = Kinds(tokens=1, framing=1, images=1, media=1, reasoning=1)
 """The weights of a provider that counts exactly as we do."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
+from langchain_core.messages import AIMessage, BaseMessage
+
 from langchain_context_budget.metering.families import Family
 from langchain_context_budget.metering.history import History
 from langchain_context_budget.metering.kinds import NOTHING, Kinds
@@ -23,7 +25,7 @@ class Row(NamedTuple):
         images: Images so far.
         start: The first message that the model reads; the provider has compacted those before.
         turn: The first message whose reasoning it reads.
-        calls: How many calls the latest reply made.
+        cites: Whether any message so far asks for citations.
         weights: The weights at which the last three fields were worked out.
         cost: The message's tokens.
         settled: The same, once its reasoning is no longer read.
@@ -36,21 +38,21 @@ class Row(NamedTuple):
     images: int
     start: int
     turn: int
-    calls: int
+    cites: bool
     weights: Kinds
     cost: int
     settled: int
     media: int
 
 
-EMPTY = Row(Price(NOTHING, 0), NOTHING, 0, 0, 0, 0, 0, NOTHING, 0, 0, 0)
+EMPTY = Row(Price(NOTHING, 0), NOTHING, 0, 0, 0, 0, False, NOTHING, 0, 0, 0)
 
 
 class Ledger:
     """Prices for one family and one counter. They hold no text, and every meter shares them."""
 
     def __init__(self, family: Family, counter: Counter) -> None:
-        self.family = family
+        self._family, self._counter = family, counter
         self.messages = Messages(family, counter)
         self.keywords = Keywords(family, counter)
 
@@ -61,25 +63,44 @@ class Ledger:
         if rows and rows[0].weights != weights:
             rows = [Row(*row[:-4], *costs_of(row.price, weights)) for row in rows]
         if len(rows) < len(history):
-            rows = rows.copy()
-            for at in range(len(rows), len(history)):
-                rows.append(self._row(history, at, rows[-1] if rows else EMPTY, weights))
+            rows, last = rows.copy(), rows[-1] if rows else EMPTY
+            for at, price in enumerate(self._prices(history, len(rows)), len(rows)):
+                last = self._row(last, at, history.messages[at], price, weights)
+                rows.append(last)
         history.derived[self] = rows
         return rows
 
-    def _row(self, history: History, at: int, last: Row, weights: Kinds) -> Row:
-        message = history.messages[at]
-        fields = vars(message)
-        parallel = last.calls > 1 and "tool_call_id" in fields
-        price = self.messages.price(message, history.keys[at], parallel=parallel)
+    def _prices(self, history: History, first: int) -> list[Price]:
+        messages = history.messages
+        earlier = (messages[at] for at in reversed(range(first)))
+        calls = next((len(m.tool_calls) for m in earlier if isinstance(m, AIMessage)), 0)
+        new, characters = [], 0
+        for message, key in zip(messages[first:], history.keys[first:], strict=True):
+            fields = vars(message)
+            calls = len(fields["tool_calls"]) if "tool_calls" in fields else calls
+            new.append((message, key, calls > 1 and "tool_call_id" in fields))
+            characters += len(message.content)
+        return self._counter.each(lambda item: self.messages.price(*item), new, characters)
+
+    def _row(self, last: Row, at: int, message: BaseMessage, price: Price, weights: Kinds) -> Row:
         total, start, turn = last.total, last.start, last.turn
         if price.restarts:
             total, start = NOTHING, at
-        elif message.type == "human" and total.reasoning and self.family.reasoning == "turn":
+        elif message.type == "human" and total.reasoning and self._family.reasoning == "turn":
             total, turn = total._replace(reasoning=0), at
-        calls = len(fields["tool_calls"]) if "tool_calls" in fields else last.calls
+        if price.cites and not last.cites:
+            total = total.plus(Kinds(framing=self._family.citations))
         size, images = last.size + price.size, last.images + price.images
-        return Row(price, total.plus(price.kinds), size, images, start, turn, calls, *costs_of(price, weights))
+        return Row(
+            price,
+            total.plus(price.kinds),
+            size,
+            images,
+            start,
+            turn,
+            last.cites or price.cites,
+            *costs_of(price, weights),
+        )
 
 
 ledger_for = lru_cache(8)(Ledger)
@@ -88,6 +109,9 @@ ledger_for = lru_cache(8)(Ledger)
 def costs_of(price: Price, weights: Kinds) -> tuple[Kinds, int, int, int]:
     """The last four fields of a row."""
     kinds = price.kinds
-    cost, media = kinds.dot(weights), round(kinds.media * weights.media)
+    cost, media = (
+        kinds.dot(weights),
+        round(kinds.images * weights.images + kinds.media * weights.media),
+    )
     settled = cost - kinds.reasoning * weights.reasoning
     return weights, max(round(cost), media, 1), max(round(settled), media, 1), media

@@ -34,6 +34,7 @@ _TEXT_TYPES = ("text/", "json", "xml", "yaml", "javascript")
 _TEXT_FORMATS = ("txt", "md", "csv", "html")
 
 _UNKNOWN_IMAGE = (2048, 1536)
+_SCANNED_PAGE = 765
 _UNKNOWN_PAGES = 5
 _UNKNOWN_SECONDS = 60
 _PAGES_READ = 8
@@ -108,8 +109,8 @@ def media_cost(attachment: Attachment, family: Family) -> tuple[int, str]:
         case "image":
             return family.image(*_dimensions(data), attachment.detail), ""
         case "pdf":
-            pages, text = _read_pdf(data, with_text=family.reads_pdf_text)
-            return pages * family.page, text
+            pages, text, scanned = _read_pdf(data, with_text=family.reads_pdf_text)
+            return pages * max(family.page, scanned * _SCANNED_PAGE), text
         case "audio":
             return math.ceil(_seconds(data) * family.audio_second), ""
         case "video":
@@ -139,21 +140,25 @@ def _seconds(data: bytes) -> float:
     from tinytag import TinyTag
 
     try:
-        return TinyTag.get(file_obj=io.BytesIO(data), tags=False).duration or _UNKNOWN_SECONDS
+        tag = TinyTag.get(file_obj=io.BytesIO(data), tags=False)
     except Exception:
         return _UNKNOWN_SECONDS
+    # A recording that was streamed claims the greatest length that its header can hold.
+    room = len(data) * 8 / (tag.bitrate * 1_000) if tag.bitrate else math.inf
+    return min(tag.duration or _UNKNOWN_SECONDS, room)
 
 
-def _read_pdf(data: bytes, *, with_text: bool) -> tuple[int, str]:
-    """The number of pages, and as much text as they hold, judging by a few of them."""
+def _read_pdf(data: bytes, *, with_text: bool) -> tuple[int, str, bool]:
+    """The number of pages; and, judging by a few, their text and whether they are scans."""
     from pypdf import PdfReader
 
     if b"%PDF" not in data[:1024]:
-        return _UNKNOWN_PAGES, ""
+        return _UNKNOWN_PAGES, "", with_text
     try:
         pages: Any = PdfReader(io.BytesIO(data)).pages
         step = math.ceil(len(pages) / _PAGES_READ)
         read = range(0, len(pages) if with_text else 0, step)
-        return len(pages), "".join(pages[at].extract_text() * min(step, len(pages) - at) for at in read)
+        text = "".join(pages[at].extract_text() * min(step, len(pages) - at) for at in read)
+        return len(pages), text, not text.strip() and any(len(pages[at].images) for at in read)
     except Exception:
-        return _UNKNOWN_PAGES, ""
+        return _UNKNOWN_PAGES, "", with_text

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import threading
+import base64
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cachetools import LRUCache
 from langchain_core.messages import BaseMessage
 
 from langchain_context_budget.metering.families import Family
@@ -17,8 +16,22 @@ from langchain_context_budget.metering.schemas import compact, spaced
 from langchain_context_budget.metering.text import Counter
 
 _TEXTS = ("text", "input_text", "output_text")
-_CALLS = ("tool_use", "tool_call", "tool_call_chunk", "invalid_tool_call", "function_call", "custom_tool_call")
-_REASONING = ("thinking", "redacted_thinking", "reasoning", "reasoning_content", "function_call_signature")
+_CALLS = (
+    "tool_use",
+    "tool_call",
+    "tool_call_chunk",
+    "invalid_tool_call",
+    "function_call",
+    "custom_tool_call",
+)
+_REASONING = (
+    "thinking",
+    "redacted_thinking",
+    "reasoning",
+    "reasoning_content",
+    "function_call_signature",
+)
+_DOCUMENTS = ("document", "search_result", "text-plain")
 _SEALS = ("encrypted_content", "signature", "thought_signature", "data")
 _UNREAD = frozenset(
     ("type", "id", "index", "call_id", "tool_use_id", "status", "cache_control", "cachePoint")
@@ -26,6 +39,7 @@ _UNREAD = frozenset(
 _GEMINI_SIGNATURES = "__gemini_function_call_thought_signatures__"
 _CHARACTERS_A_TOKEN = 4
 _ENVELOPE_BYTES = 60
+_REMEMBERED = 10_000
 
 
 class Price(NamedTuple):
@@ -33,12 +47,14 @@ class Price(NamedTuple):
 
     Attributes:
         size: Approximate bytes on the wire.
+        cites: Whether it asks for citations.
         restarts: Whether it holds a provider's compaction block, which replaces all before it.
     """
 
     kinds: Kinds
     size: int
     images: int = 0
+    cites: bool = False
     restarts: bool = False
 
 
@@ -50,7 +66,8 @@ class _Tally:
     media: int = 0
     reasoning: float = 0
     size: int = _ENVELOPE_BYTES
-    images: int = 0
+    images: list[int] = field(default_factory=list)
+    cites: bool = False
     restarts: bool = False
 
 
@@ -59,10 +76,11 @@ class Messages:
 
     def __init__(self, family: Family, counter: Counter) -> None:
         self._family, self._counter = family, counter
-        self._prices: LRUCache[Hashable, Price] = LRUCache(20_000)
-        self._lock = threading.Lock()
+        # Two generations of plain dicts make an LRU cache that needs no lock, at a tenth of the cost.
+        self._recent: dict[Hashable, Price] = {}
+        self._older: dict[Hashable, Price] = {}
 
-    def price(self, message: BaseMessage, key: str, *, parallel: bool = False) -> Price:
+    def price(self, message: BaseMessage, key: str, parallel: bool = False) -> Price:
         """The price of a message whose content hash is `key`.
 
         Args:
@@ -75,12 +93,11 @@ class Messages:
         return self._remembered(message, key, parallel)
 
     def _remembered(self, message: BaseMessage, key: str, parallel: bool) -> Price:
-        with self._lock:
-            price = self._prices.get((key, parallel))
-        if price is None:
-            price = self._count(message, parallel)
-            with self._lock:
-                self._prices[key, parallel] = price
+        name = key, parallel
+        price = self._recent.get(name) or self._older.get(name) or self._count(message, parallel)
+        if len(self._recent) >= _REMEMBERED:
+            self._recent, self._older = {}, self._recent
+        self._recent[name] = price
         return price
 
     def _count(self, message: BaseMessage, parallel: bool) -> Price:
@@ -111,13 +128,18 @@ class Messages:
         elif message.type == "system":
             tally.framing += family.system
         kinds = Kinds(
-            framing=tally.framing, messages=1, calls=tally.calls, media=tally.media, reasoning=tally.reasoning
+            framing=tally.framing,
+            messages=1,
+            calls=tally.calls,
+            images=sum(tally.images),
+            media=tally.media,
+            reasoning=tally.reasoning,
         )
         for text in tally.texts:
             kinds = kinds.plus(self._counter.measure(text))
         # JSON escapes some symbols, and some clients escape all that is not ASCII.
         size = tally.size + kinds.characters + kinds.symbols / 4 + kinds.cjk + kinds.foreign
-        return Price(kinds, int(size), tally.images, tally.restarts)
+        return Price(kinds, int(size), len(tally.images), tally.cites, tally.restarts)
 
     def _call(self, name: object, arguments: object, tally: _Tally) -> None:
         family = self._family
@@ -148,6 +170,8 @@ class Messages:
             tally.texts, tally.media, tally.reasoning = [str(block["content"])], 0, 0
             tally.restarts = True
         else:
+            tally.framing += self._family.document * (kind in _DOCUMENTS)
+            tally.cites |= block.get("citations") == {"enabled": True}
             self._unknown(block, tally)
         return None
 
@@ -156,9 +180,11 @@ class Messages:
         if attachment := attachment_in(value):
             tokens, text = media_cost(attachment, self._family)
             tally.texts.append(text)
-            tally.media += tokens
             tally.size += attachment.size
-            tally.images += attachment.kind == "image"
+            if attachment.kind == "image":
+                tally.images.append(tokens)
+            else:
+                tally.media += tokens
         elif isinstance(value, Mapping):
             for name, item in value.items():
                 if name == "encrypted_content":
@@ -177,43 +203,60 @@ class Messages:
     def _reasoning(self, block: Mapping[str, Any], tally: _Tally) -> None:
         if isinstance(inner := block.get("reasoning_content"), Mapping):  # Bedrock Converse
             block = inner
-        shown = next((block[key] for key in ("thinking", "reasoning", "text", "content") if block.get(key)), "")
+        shown = next(
+            (block[key] for key in ("thinking", "reasoning", "text", "content") if block.get(key)),
+            "",
+        )
         seal = _seal_of(block)
         if self._family.reasoning == "never":
             return
-        text = self._counter.measure(shown if isinstance(shown, str) else compact(shown))
-        # What is shown may be only a summary; the seal then holds the whole.
-        tally.reasoning += max(text.dot(self._family.weights) - self._unsealed(seal), 0)
-        tally.size += len(shown)
+        text = shown if isinstance(shown, str) else compact(shown)
+        if self._family.keeps_thoughts:
+            tally.texts.append(text)
+        else:
+            # What is shown may be only a summary; the seal then holds the whole.
+            tokens = self._counter.measure(text).dot(self._family.weights)
+            tally.reasoning += max(tokens - self._unsealed(seal), 0)
+            tally.size += len(text)
         self._sealed(seal, tally)
 
-    def _sealed(self, seal: int, tally: _Tally) -> None:
+    def _sealed(self, seal: str, tally: _Tally) -> None:
         tally.reasoning += self._unsealed(seal)
-        tally.size += seal
+        tally.size += len(seal)
 
-    def _unsealed(self, seal: int) -> float:
-        """The tokens of reasoning inside an encrypted payload of this length."""
-        if self._family.reasoning == "never":
+    def _unsealed(self, seal: str) -> float:
+        """The tokens of reasoning inside an encrypted payload."""
+        family = self._family
+        if family.reasoning == "never" or seal.startswith(family.free_seals):
             return 0
-        return max(seal - self._family.empty_seal, 0) * self._family.sealed
+        return max(len(seal) - family.empty_seal, 0) * family.sealed
 
     def _with_extras(self, price: Price, message: BaseMessage) -> Price:
         extras, tally = message.additional_kwargs, _Tally(size=price.size)
         if isinstance(signatures := extras.get(_GEMINI_SIGNATURES), Mapping):
             for signature in signatures.values():
-                self._sealed(len(signature), tally)
+                self._sealed(_as_base64(signature), tally)
         if isinstance(item := extras.get("reasoning"), Mapping):
             self._sealed(_seal_of(item), tally)
-        if isinstance(thought := extras.get("reasoning_content"), str) and self._family.reasoning != "never":
+        if (
+            isinstance(thought := extras.get("reasoning_content"), str)
+            and self._family.reasoning != "never"
+        ):
             tally.reasoning += len(thought) / _CHARACTERS_A_TOKEN
         legacy = extras.get("tool_calls") or extras.get("function_call")
-        kinds = self._counter.measure(compact(legacy)) if legacy and not price.kinds.calls else NOTHING
+        kinds = (
+            self._counter.measure(compact(legacy)) if legacy and not price.kinds.calls else NOTHING
+        )
         kinds = kinds._replace(reasoning=tally.reasoning)
         return price._replace(kinds=price.kinds.plus(kinds), size=tally.size)
 
 
-def _seal_of(block: Mapping[str, Any]) -> int:
-    """The length of the encrypted reasoning that a block carries."""
+def _seal_of(block: Mapping[str, Any]) -> str:
+    """The encrypted reasoning that a block carries."""
     extras = block.get("extras")
     fields = {**block, **extras} if isinstance(extras, Mapping) else block
-    return sum(len(fields[key]) for key in _SEALS if isinstance(fields.get(key), str | bytes))
+    return next((_as_base64(fields[key]) for key in _SEALS if fields.get(key)), "")
+
+
+def _as_base64(seal: object) -> str:
+    return base64.b64encode(seal).decode() if isinstance(seal, bytes) else str(seal)

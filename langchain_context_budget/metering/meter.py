@@ -6,22 +6,19 @@ A reported figure anchors the exact prefix that it measured, and only what follo
 from __future__ import annotations
 
 import math
-import threading
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
-from cachetools import LRUCache
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
 
 from langchain_context_budget.metering import usage
 from langchain_context_budget.metering.anchors import Anchors, Request
 from langchain_context_budget.metering.calibration import Calibration
-from langchain_context_budget.metering.families import PLAIN, UNKNOWN, Family, family_of
+from langchain_context_budget.metering.families import PLAIN, UNKNOWN, Api, Family, family_of
 from langchain_context_budget.metering.history import History, hash_of, key_of
 from langchain_context_budget.metering.kinds import Kinds
 from langchain_context_budget.metering.ledger import EMPTY, Row, costs_of, ledger_for
@@ -30,7 +27,15 @@ from langchain_context_budget.metering.text import Counter, Tokenizer, counter_f
 
 __all__ = ["Estimate", "Meter", "Tokenizer"]
 
-_SETTINGS = ("thinking", "output_config", "response_schema", "format", "system", "extra_body")
+_SETTINGS = (
+    "thinking",
+    "reasoning",
+    "output_config",
+    "response_schema",
+    "format",
+    "system",
+    "extra_body",
+)
 
 
 @dataclass(frozen=True)
@@ -81,10 +86,11 @@ class Meter:
             tokenizer = getattr(llm, "custom_get_token_ids", None)
         self._counter = None if tokenizer is None else counter_from(tokenizer)
         self._learned: dict[Counter, Anchors] = {}
+        self._settled: tuple[Counter, Anchors] | None = None
 
     def count(self, text: str) -> int:
         """The best estimate of plain text."""
-        counter, anchors = self._tools()
+        counter, anchors = self._instruments()
         return max(round(counter.measure(text).dot(anchors.prices)), bool(text))
 
     def estimate(
@@ -100,9 +106,9 @@ class Meter:
         Raises:
             ValueError: If a schema is too deep or too large to be sent.
         """
-        counter, anchors = self._tools()
+        counter, anchors = self._instruments()
         kwargs = {**_settings(self._llm), **kwargs}
-        family, weights = self._family(_uses_responses(self._llm, kwargs)), anchors.prices
+        family, weights = self._family(_api_of(self._llm, kwargs)), anchors.prices
         ledger = ledger_for(family, counter)
         keywords = ledger.keywords.price(kwargs)
         keys = [key_of(message) for message in system]
@@ -113,7 +119,9 @@ class Meter:
             head = head.plus(price.kinds)
         rows = ledger.rows(history, weights)
         last = rows[-1] if rows else EMPTY
-        request = anchors.locate(hash_of(keywords.key + "".join(keys)), head, history.chains, rows, keywords.hosted)
+        request = anchors.locate(
+            hash_of(keywords.key + "".join(keys)), head, history.chains, rows, keywords.hosted
+        )
         tokens, margin = anchors.predict(request)
         costs, media = _columns(rows, last)
         return Estimate(
@@ -126,7 +134,8 @@ class Meter:
             size=keywords.size + last.size + sum(price.size for price in leading),
             images=last.images + sum(price.images for price in leading),
             counted_with=counter.name,
-            exact=bool(counter.source) or (family.tokenizer == "own" and counter.encode is not None and anchors.agrees),
+            exact=bool(counter.source)
+            or (family.tokenizer == "own" and counter.encode is not None and anchors.agrees),
             request=request,
         )
 
@@ -147,23 +156,31 @@ class Meter:
         if actual >= usage.least(estimate.request.kinds):
             estimate.request.owner.learn(estimate.request, actual)
 
-    def _family(self, responses: bool = False) -> Family:
-        family = family_of(self._name, responses=responses)
+    def _family(self, api: Api) -> Family:
+        family = family_of(self._name, api)
         return PLAIN if self._counter and family is UNKNOWN else family
+
+    @cached_property
+    def _usual_family(self) -> Family:
+        return self._family(_api_of(self._llm, {}))
 
     @cached_property
     def _vouched(self) -> bool:
         """Whether the model is what its name says. A self-hosted server answers to any name."""
         return self._llm is None or not _is_self_hosted(self._llm)
 
-    def _tools(self) -> tuple[Counter, Anchors]:
+    def _instruments(self) -> tuple[Counter, Anchors]:
         """The counter, and what was learned with it: a vocabulary that arrives late starts anew."""
-        family = self._family()
+        if self._settled:
+            return self._settled
+        family = self._usual_family
         known = self._vouched and family.tokenizer == "own"
         counter = self._counter or counter_named(family.vocabulary, detailed=not known)
         if counter not in self._learned:
             belief = Calibration.initial(family, counter, vouched=self._vouched)
             self._learned.setdefault(counter, Anchors(belief))
+        if counter.encode:
+            self._settled = counter, self._learned[counter]
         return counter, self._learned[counter]
 
 
@@ -174,19 +191,24 @@ def _settings(llm: BaseChatModel | None) -> dict[str, Any]:
     return {**own, **(fields.get("model_kwargs") or {})}
 
 
-def _uses_responses(llm: BaseChatModel | None, kwargs: dict[str, Any]) -> bool:
+def _api_of(llm: BaseChatModel | None, kwargs: dict[str, Any]) -> Api:
     # ChatOpenAI chooses its API from a dozen settings, and has no public way to say which.
     choose = getattr(type(llm), "_use_responses_api", None)
     if choose is None:
-        return False
+        return (
+            "vertex" if llm and (vars(llm).get("vertexai") or llm._llm_type == "vertexai") else None
+        )
     tools = [tool if isinstance(tool, dict) else {} for tool in kwargs.get("tools") or ()]
-    return bool(choose(llm, {**kwargs, "tools": tools}))
+    return "responses" if choose(llm, {**kwargs, "tools": tools}) else None
 
 
 def _columns(rows: list[Row], last: Row) -> tuple[list[int], list[int]]:
     """Each message's cost and media, as the request that ends with `last` has them."""
     free, turn = [0] * last.start, max(last.start, last.turn)
-    settled, current = map(attrgetter("settled"), rows[last.start : turn]), map(attrgetter("cost"), rows[turn:])
-    if last.total.media:
+    settled, current = (
+        map(attrgetter("settled"), rows[last.start : turn]),
+        map(attrgetter("cost"), rows[turn:]),
+    )
+    if last.images or last.total.media:
         return [*free, *settled, *current], [*free, *map(attrgetter("media"), rows[last.start :])]
     return [*free, *settled, *current], [0] * len(rows)

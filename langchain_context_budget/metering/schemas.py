@@ -10,7 +10,27 @@ from langchain_context_budget.metering.history import MAX_DEPTH
 
 MAX_NODES = 1_000_000
 _MAX_INLINED = 2_000
-_UNSHOWN = ("required", "additionalProperties", "$schema", "default", "strict")
+_UNSHOWN = (
+    "required",
+    "additionalProperties",
+    "$schema",
+    "default",
+    "strict",
+    "format",
+    "minimum",
+    "maximum",
+)
+_KEYWORDS = (
+    "name",
+    "description",
+    "parameters",
+    "type",
+    "properties",
+    "required",
+    "items",
+    "enum",
+    "title",
+)
 _NAMED_CHILDREN = ("properties", "$defs", "definitions")
 
 Schema = Mapping[str, Any]
@@ -28,7 +48,9 @@ def check_size(schema: object) -> None:
         nodes += sum(map(len, containers))
         if nodes > MAX_NODES:
             raise ValueError(f"A schema has more than {MAX_NODES:,} values, or holds itself.")
-        level = [v for item in containers for v in (item.values() if isinstance(item, dict) else item)]
+        level = [
+            v for item in containers for v in (item.values() if isinstance(item, dict) else item)
+        ]
         if not level:
             return
     raise ValueError(f"A schema is nested more than {MAX_DEPTH} levels deep, or holds itself.")
@@ -68,9 +90,9 @@ def bare_strings(value: object) -> str:
     return " ".join(_leaves(value))
 
 
-def gemini_tool(function: Schema) -> str:
-    """A declaration in the notation of Gemini 3."""
-    return compact(function).replace('"', "")
+def vertex_tool(function: Schema) -> str:
+    """A declaration as Vertex AI and early Gemini models count it: names and prose alone."""
+    return " ".join(word for word in _leaves(function) if word not in _KEYWORDS)
 
 
 def openai_format(schema: Schema) -> str:
@@ -84,7 +106,7 @@ def typescript_tool(function: Schema) -> str:
     writer = _TypeScript(parameters if isinstance(parameters, Mapping) else {})
     argument = ""
     if writer.resolve(writer.root).get("properties"):
-        argument = f"_: {_comment(writer.root.get('description'))}{writer.type_of(writer.root)}"
+        argument = f"_: {_heading(writer.root)}{writer.type_of(writer.root)}"
     text = f"{_comment(function.get('description'))}type {function.get('name')} = ({argument}) => any;\n\n"
     # References that branch without end cannot be inlined by the provider either.
     return text if writer.inlined <= _MAX_INLINED else compact(function)
@@ -128,27 +150,35 @@ class _TypeScript:
         if isinstance(options, list):
             return " | ".join(map(self.type_of, options))
         if isinstance(kind, list):
-            return " | ".join(self._written({**schema, "type": str(one)}) for one in dict.fromkeys(map(str, kind[:7])))
+            return " | ".join(
+                self._written({**schema, "type": str(one)})
+                for one in dict.fromkeys(map(str, kind[:7]))
+            )
         if kind == "array":
             return self.type_of(schema.get("items")) + "[]"
         if isinstance(properties := schema.get("properties"), Mapping) and properties:
             listed = schema.get("required")
             required = set(map(str, listed)) if isinstance(listed, list) else set()
-            fields = (self._field(name, node, name in required) for name, node in properties.items())
+            fields = (
+                self._field(name, node, name in required) for name, node in properties.items()
+            )
             return "{\n" + "".join(fields) + "}"
         return "number" if kind == "integer" else str(kind or "any")
 
     def _field(self, name: str, node: object, required: bool) -> str:
         schema = {**self.resolve(node), **node} if isinstance(node, Mapping) else {}
-        title = f"// {schema['title']}\n//\n" if schema.get("title") else ""
-        default = f" // default: {schema['default']}" if "default" in schema else ""
+        default = f" // default: {schema['default']}" if schema.get("default") is not None else ""
         mark = "" if required else "?"
-        comment = title + _comment(schema.get("description"))
-        return f"{comment}{name}{mark}: {self.type_of(node)},{default}\n"
+        return f"{_heading(schema)}{name}{mark}: {self.type_of(node)},{default}\n"
+
+
+def _heading(schema: Schema) -> str:
+    return _comment(schema.get("title")) + _comment(schema.get("description"))
 
 
 def _comment(text: object) -> str:
-    return "".join(f"// {line}\n" for line in str(text or "").splitlines())
+    lines = map(str.strip, str(text or "").splitlines())
+    return "".join(f"// {line}\n" for line in lines if line)
 
 
 def _shown(value: Any, *, names: bool = False) -> Any:

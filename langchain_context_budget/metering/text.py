@@ -7,16 +7,19 @@ import string
 import threading
 import time
 from collections.abc import Callable, Sequence, Sized
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import tiktoken
 
 from langchain_context_budget.metering.kinds import NOTHING, Kinds
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 Tokenizer = Callable[[str], int | Sequence[int]] | Any
 """A function from text to its token count or ids, or a Hugging Face or tiktoken tokenizer."""
@@ -26,6 +29,7 @@ MAX_COUNTED = 8_000_000
 
 LOAD_SECONDS = 5.0
 _PIECE = 16_000
+_WORTH_A_THREAD = 200_000
 _SAMPLES = 500
 _SAMPLE_LENGTH = 2_000
 _SAMPLING_ALLOWANCE = 1.03
@@ -57,12 +61,14 @@ _CLASSES = _alphabet(
 # Tokens of o200k_base for each occurrence, by least squares on agent transcripts, twenty
 # languages and generated data. The scripts are rounded up.
 _ESTIMATES = {
-    **{b"aa": 0.2, b"a ": 0.53, b"a.": 0.51, b"U": 0.25, b"aUU": 2.6, b"Ud": 1.93},
-    **{b"d": 0.27, b"da": 1.7, b" d": 1.66, b".d": 0.78},
-    **{b".": 0.47, b". ": 0.47, b"n": 0.52, b" " * 16: 0.3},
-    **{b"L": 0.7, b"G": 0.38, b"I": 0.4, b"S": 1.5, b"C": 0.8, b"E": 1.9},
-}
-_ODD_LETTERS, _PER_ODD_LETTER = b"jkqxz", 1.23
+    b"aa": 0.22, b"a ": 0.53, b"a.": 0.27, b"an": 1.32, b"ad": 1.28, b"aU": 0.39, b"aUU": 1.55,
+    b"U": 0.06, b"U ": 1.14, b"U.": 0.81, b"Un": 0.92, b"Ud": 2.65,
+    b"d": 0.23, b"da": 0.51, b"dU": 0.34, b" d": 1.75, b".d": 0.95, b"nd": 0.98,
+    b".": 0.49, b". ": 0.23, b" .": 0.36, b"nn": 0.1,
+    b"  a": 1.31, b"  U": 0.2, b"  d": 1.58, b"  .": 0.73, b" " * 16: 0.15,
+    b"L": 0.72, b"G": 0.38, b"I": 0.4, b"S": 1.5, b"C": 0.8, b"E": 1.9,
+}  # fmt: skip
+_ODD_LETTERS, _PER_ODD_LETTER = b"jkqxz", 1.32
 _USUAL_RARE_SHARE = 0.13
 
 
@@ -92,10 +98,18 @@ class Counter:
             scale = _SAMPLING_ALLOWANCE * len(text) / sum(map(len, pieces))
         else:
             pieces, scale = _split(text), 1
-        total = NOTHING
-        for piece in pieces:
-            total = total.plus(self._measure(piece))
-        return total.times(scale)
+        measured = self.each(self._measure, pieces, len(text))
+        return Kinds._make(map(sum, zip(*measured, strict=True))).times(scale)
+
+    def each(self, count: Callable[[T], R], items: Sequence[T], characters: int) -> list[R]:
+        """Apply `count` to items that hold this much text, on two cores if that pays."""
+        if characters < _WORTH_A_THREAD or self.source or not self.encode:
+            return list(map(count, items))
+        # tiktoken releases the GIL. The work around it does not, so more threads gain nothing.
+        half = len(items) // 2
+        with ThreadPoolExecutor(1) as pool:
+            later = pool.submit(lambda: list(map(count, items[half:])))
+            return [*map(count, items[:half]), *later.result()]
 
     def _measure(self, text: str) -> Kinds:
         if not text:
@@ -130,7 +144,9 @@ def counter_from(tokenizer: Tokenizer) -> Counter:
         ValueError: If it truncates or pads, and so would miscount.
     """
     if getattr(tokenizer, "truncation", None) or getattr(tokenizer, "padding", None):
-        raise ValueError("This tokenizer truncates or pads its input. Turn both off to count with it.")
+        raise ValueError(
+            "This tokenizer truncates or pads its input. Turn both off to count with it."
+        )
     encode = _encoder_of(tokenizer)
 
     def encode_any(text: str) -> Any:

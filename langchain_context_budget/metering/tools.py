@@ -28,7 +28,6 @@ _GEMINI_FORMATS = ("response_json_schema", "response_schema")
 _PROMPTS = ("system", "instructions", "system_instruction", "documents")
 _NESTS = ("toolConfig", "tool_config", "generation_config", "extra_body")
 _WRAPPERS = ("format", "textFormat", "structure", "json_schema", "jsonSchema")
-_FORCING = ("any", "required", "tool", "function")
 
 # A provider's own tools carry definitions that we never see. Anthropic publishes these sizes.
 _BUILT_IN = {"bash": 245, "text_editor": 700, "computer": 1_230}
@@ -49,6 +48,11 @@ class Part:
     kinds: Kinds
     size: int
     hosted: bool = False
+
+
+_FREE = Part("", NOTHING, 0)
+# OpenAI's pro mode adds a prompt of its own and reads ours several times, so it is unsure as reasoning is.
+_PRO_MODE = Part("pro", Kinds(reasoning=1_600), 0, hosted=True)
 
 
 class Keywords:
@@ -75,12 +79,11 @@ class Keywords:
             if kwargs.get(name):
                 parts.append(self._cached(self._format, kwargs[name]))
         parts += [self._cached(self._prompt, kwargs[name]) for name in _PROMPTS if kwargs.get(name)]
-        framing = 0
+        if _setting(kwargs, "reasoning", "mode") == "pro":
+            parts.append(_PRO_MODE)
+        framing = self._family.thinking * (_setting(kwargs, "thinking", "type") == "enabled")
         if tools:
-            forced = _forces_a_call(kwargs.get("tool_choice") or kwargs.get("toolChoice"))
-            framing = self._family.tools + forced * self._family.forced
-        if isinstance(thinking := kwargs.get("thinking"), Mapping):
-            framing += self._family.thinking * (thinking.get("type") == "enabled")
+            framing += self._tool_prompt(kwargs.get("tool_choice") or kwargs.get("toolChoice"))
         key = hash_of(f"{framing}{''.join([part.key for part in parts])}")
         with self._lock:
             if key not in self._totals:
@@ -90,6 +93,13 @@ class Keywords:
                 size, hosted = sum(p.size for p in parts), any(p.hosted for p in parts)
                 self._totals[key] = Part(key, kinds, size, hosted)
             return self._totals[key]
+
+    def _tool_prompt(self, choice: object) -> int:
+        if isinstance(choice, Mapping):
+            choice = choice.get("type", next(iter(choice), None))
+        forced = bool(choice) and choice not in ("auto", "none", "allowed_tools")
+        named = forced and choice not in ("any", "required", True)
+        return self._family.tools + forced * self._family.forced + named * self._family.named
 
     def _cached(self, price: Callable[[Any], Part], value: Any) -> Part:
         fingerprint = _fingerprint(value)
@@ -114,7 +124,7 @@ class Keywords:
             text = "".join(map(self._family.write_tool, functions))
             return self._schema(text, self._family.tool * len(functions), len(compact(tool)))
         if "cachePoint" in tool:
-            return Part("", NOTHING, 0)
+            return _FREE
         kind, text = str(tool.get("type")), compact(tool)
         known = next((size for name, size in _BUILT_IN.items() if kind.startswith(name)), None)
         kinds = self._counter.measure(text)._replace(framing=known or _OTHER_BUILT_IN)
@@ -130,10 +140,10 @@ class Keywords:
             if isinstance(value, Mapping) and isinstance(value.get(name), Mapping):
                 value = value[name]
         if not isinstance(value, Mapping) or self._family.write_format is None:
-            return Part("", NOTHING, 0)
+            return _FREE
         schema = value.get("schema", value)
         if isinstance(schema, Mapping) and schema.keys() <= {"type", "effort", "verbosity"}:
-            return Part("", NOTHING, 0)  # A mode, such as `json_object`, and no schema.
+            return _FREE  # A mode, such as `json_object`, and no schema.
         text = self._family.write_format(schema)
         if schema is not value:
             text = f"{value.get('name', '')}{value.get('description') or ''}\n\n{text}"
@@ -162,16 +172,17 @@ def _functions_in(tool: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
         function = {key: tool[key] for key in ("name", "description") if tool.get(key) is not None}
         for key, schema in tool.items():
             if key.startswith(("parameters", "input_schema", "inputSchema", "format")) and schema:
-                function["parameters"] = schema.get("json", schema) if key == "inputSchema" else schema
+                function["parameters"] = (
+                    schema.get("json", schema) if key == "inputSchema" else schema
+                )
         yield function
     elif "title" in tool or "properties" in tool:
         yield {"name": tool.get("title"), "parameters": tool}
 
 
-def _forces_a_call(choice: object) -> bool:
-    if isinstance(choice, Mapping):
-        return choice.get("type", next(iter(choice), None)) in _FORCING
-    return bool(choice) and choice not in ("auto", "none")
+def _setting(kwargs: Mapping[str, Any], group: str, name: str) -> object:
+    settings = kwargs.get(group)
+    return settings.get(name) if isinstance(settings, Mapping) else None
 
 
 def _fingerprint(value: Any) -> Hashable:

@@ -8,12 +8,40 @@ from langchain_core.messages import AIMessage
 
 from langchain_context_budget.metering.kinds import Kinds
 
-_OWN_CALLS = ("tool_call", "invalid_tool_call", "function_call", "custom_tool_call", "computer_call")
-_HOSTED_MARKS = ("server_tool", "mcp_", "_tool_result", "executable_code", "code_execution", "compaction")
+_OWN_CALLS = (
+    "tool_call",
+    "invalid_tool_call",
+    "function_call",
+    "custom_tool_call",
+    "computer_call",
+)
+_HOSTED_MARKS = (
+    "server_tool",
+    "mcp_",
+    "_tool_result",
+    "executable_code",
+    "code_execution",
+    "compaction",
+)
 
 # No real tokenizer is beyond these, and neither is a provider that counts characters or words.
 _LEAST_A_TOKEN, _LEAST_A_CHARACTER = 0.6, 0.15
-_MOST = Kinds(2.5, 0, 1, 1, 0.5, 1, 1, 1, 2, 1_000, 20, 60, 3, 3)
+_MOST = Kinds(
+    tokens=2.5,
+    rare=1,
+    digits=1,
+    symbols=0.5,
+    cjk=1,
+    foreign=1,
+    schema=1,
+    framing=2,
+    requests=1_000,
+    messages=20,
+    calls=60,
+    images=4,
+    media=4,
+    reasoning=3,
+)
 
 
 def reported_input(reply: AIMessage, expected: int) -> int | None:
@@ -26,7 +54,8 @@ def reported_input(reply: AIMessage, expected: int) -> int | None:
     cached = sum(
         count
         for name, count in details.items()
-        if isinstance(count, int) and name.endswith(("cache_read", "cache_creation", "_input_tokens"))
+        if isinstance(count, int)
+        and name.endswith(("cache_read", "cache_creation", "_input_tokens"))
     )
     # LangChain's total should hold the cached parts, but some integrations leave them out.
     if cached > tokens or abs(tokens + cached - expected) < abs(tokens - expected) / 2:
@@ -48,7 +77,11 @@ def _spans_other_prompts(reply: AIMessage) -> bool:
     """Whether the provider ran tools or edited the context, and so counted other text than ours."""
     metadata = reply.response_metadata
     usage, edits = metadata.get("usage"), metadata.get("context_management")
-    if isinstance(usage, Mapping) and isinstance(hosted := usage.get("server_tool_use"), Mapping) and any(hosted.values()):
+    if (
+        isinstance(usage, Mapping)
+        and isinstance(hosted := usage.get("server_tool_use"), Mapping)
+        and any(hosted.values())
+    ):
         return True
     if isinstance(edits, Mapping) and edits.get("applied_edits"):
         return True
@@ -57,6 +90,7 @@ def _spans_other_prompts(reply: AIMessage) -> bool:
     blocks = reply.content if isinstance(reply.content, list) else []
     kinds = [str(block.get("type")) for block in blocks if isinstance(block, Mapping)]
     return any(
-        (kind.endswith("_call") and kind not in _OWN_CALLS) or any(mark in kind for mark in _HOSTED_MARKS)
+        (kind.endswith("_call") and kind not in _OWN_CALLS)
+        or any(mark in kind for mark in _HOSTED_MARKS)
         for kind in kinds
     )
