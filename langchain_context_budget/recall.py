@@ -1,7 +1,7 @@
 """The tool that gets back what was shed."""
 
+import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Annotated, Any
 
 from langchain_core.messages import BaseMessage
@@ -12,23 +12,34 @@ from langgraph.prebuilt import InjectedState
 from langchain_context_budget.compaction import originals
 from langchain_context_budget.compaction.documents import documents_in
 from langchain_context_budget.compaction.marks import marks_of, ref_of
+from langchain_context_budget.compaction.originals import Entry
 from langchain_context_budget.compaction.passages import Source, answer
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.compaction.storage import ORIGINALS, Shelf
-from langchain_context_budget.compaction.text import Count, calls_of, pieces, text_of
+from langchain_context_budget.compaction.text import (
+    Count,
+    call_text,
+    calls_of,
+    head,
+    one_line,
+    text_of,
+)
 from langchain_context_budget.compaction.toolset import RECALL, RECALL_DESCRIPTION
 from langchain_context_budget.compaction.turns import Outline, as_messages, role_of
-from langchain_context_budget.compaction.view import read
+from langchain_context_budget.compaction.view import read, view
 from langchain_context_budget.events import current_runtime
 from langchain_context_budget.flow import Flow, adrive, drive
 from langchain_context_budget.metering.history import History
 from langchain_context_budget.metering.meter import Meter
 
-_MOST_TOKENS = 1_300
+_MOST_TOKENS = 1_350
 """Under 1,500 for tokenizers that count a little higher than ours."""
 
 _LEAST_TOKENS = 150
-_FOOTER_TOKENS = 20
+_NOTE_TOKENS = 25
+_LONGEST_QUERY = 1_000
+_REF = re.compile(r"(?:ref=)?(.*?)(?:@(\d{1,12}))?", re.DOTALL)
+_INCOMPLETE = "\n[Some earlier text could not be read from storage.]"
 
 
 def recall_tool() -> BaseTool:
@@ -40,93 +51,125 @@ def recall_tool() -> BaseTool:
     """
     count = Meter(None).count
 
+    # Models that must fill in every argument send null for the one that they do not mean.
     def recall(
         config: RunnableConfig,
-        query: str = "",
-        ref: str = "",
-        page: int = 1,
+        query: str | None = None,
+        ref: str | None = None,
         state: Annotated[Any, InjectedState] = None,
     ) -> str:
-        return drive(_recall(state, config, query, ref, page, count))
+        return drive(_recall(state, config, query or "", ref or "", count))
 
     async def arecall(
-        config: RunnableConfig, query: str = "", ref: str = "", page: int = 1, state: Any = None
+        config: RunnableConfig, query: str | None = None, ref: str | None = None, state: Any = None
     ) -> str:
-        return await adrive(_recall(state, config, query, ref, page, count))
+        return await adrive(_recall(state, config, query or "", ref or "", count))
 
     return StructuredTool.from_function(
         recall, arecall, RECALL, RECALL_DESCRIPTION, metadata={"readOnlyHint": True}
     )
 
 
-def _recall(
-    state: Any, config: RunnableConfig, query: str, ref: str, page: int, count: Count
-) -> Flow[str]:
+def _recall(state: Any, config: RunnableConfig, query: str, ref: str, count: Count) -> Flow[str]:
     if state is None:
         raise ValueError(
             "recall reads a graph's state. Run it in a ToolNode, or pass "
             "state={'messages': history} with its arguments."
         )
-    if not (ref := ref.strip().removeprefix("ref=")) and not query.strip():
+    query, ref = query.strip()[:_LONGEST_QUERY], ref.strip()
+    if not ref and not query:
         return "Give a ref or a query."
     messages = as_messages(read(state, "messages") or [])
     records: list[Compaction] = read(state, "compactions") or [
         record for m in messages for record in m.response_metadata.get("compactions", ())
     ]
+    room = records[-1]["limit"] // 8 if records else _MOST_TOKENS
+    tokens = max(min(room, _MOST_TOKENS), _LEAST_TOKENS) - _NOTE_TOKENS
+    history = History.of(messages)
+    present = [*zip(map(ref_of, messages, history.keys), messages, strict=True)]
+    if ref and (page := _page(ref, [e for e in present if not _edited(e[1])], tokens, count)):
+        return page
+
     runtime = current_runtime()
     shelf = Shelf.of(config, runtime.store if runtime else None, ORIGINALS)
-    saved = yield from originals.load(shelf, _saved_in(messages, records), records)
-    history = History.of(messages)
-    present = zip(map(ref_of, messages, history.keys), messages, strict=True)
-    entries = [
-        *saved,
-        *(entry for entry in present if not marks_of(entry[1]).keys() & {"ref", "role"}),
-    ]
-    tokens = _MOST_TOKENS
-    if records:
-        tokens = max(min(tokens, records[-1]["limit"] // 8), _LEAST_TOKENS)
-    if ref:
-        return _page(_find(ref, entries), ref, page, tokens, count)
+    needed = {record["id"] for record in records if record["view"] is None}
+    needed.update(originals.saved_in(messages))
+    ids = [*dict.fromkeys([*(record["id"] for record in records), *needed])]
+    found = yield from originals.load(shelf, ids, records)
+    saved = [entry for entries in found.values() for entry in entries]
+    note = "" if needed <= found.keys() else _INCOMPLETE
+    if ref and (page := _page(ref, saved, tokens, count)):
+        return page
+    if not query:
+        return f"Nothing has ref={one_line(ref, 40)!a}. Try a query.{note}"
+
+    shown = view({"messages": messages, "compactions": records})
     latest = Outline.of(history).latest
     asking = None if latest is None else messages[latest]
-    sources = [Source(ref, role_of(m), text_of(m)) for ref, m in _searchable(entries, asking)]
-    return answer(query, sources, tokens, count) or "Nothing in this conversation matches."
+    sources = [*_sources(_in_order(present, saved), shown, asking)]
+    return (answer(query, sources, tokens, count) or "Nothing in this conversation matches.") + note
 
 
-def _saved_in(messages: Sequence[BaseMessage], records: Sequence[Compaction]) -> list[str]:
-    edited = [marks["saved_in"] for marks in map(marks_of, messages) if "saved_in" in marks]
-    return [*dict.fromkeys([*(record["id"] for record in records), *edited])]
+def _edited(message: BaseMessage) -> bool:
+    return "ref" in marks_of(message)
 
 
-def _find(ref: str, entries: Sequence[tuple[str, BaseMessage]]) -> str | None:
-    """The text of the message or the document that has this ref, or this id."""
-    for name, message in entries:
-        if ref in (name, message.id):
-            return text_of(message)
-    found = (found for _, message in entries for found in documents_in(message))
-    return next((document.text for document in found if document.ref == ref), None)
+def _page(ref: str, entries: Sequence[Entry], tokens: int, count: Count) -> str | None:
+    """A page of the text that has this ref, if there is one.
+
+    The next page's ref says where it starts, so pages join whatever happens between them: a
+    compaction, a change of window, or another worker with another tokenizer.
+    """
+    parts = _REF.fullmatch(ref)
+    assert parts
+    name, start = parts[1], int(parts[2] or 0)
+    if not (found := _find(name, entries)):
+        return None
+    name, text = found
+    if start >= len(text):
+        return f"That text ends at {len(text)}." if text else "It was empty."
+    page = head(text[start : start + tokens * 6], tokens, count)
+    end = start + len(page)
+    return page + (f"\n[More follows: ref={name}@{end}]" if end < len(text) else "")
 
 
-def _page(text: str | None, ref: str, page: int, tokens: int, count: Count) -> str:
-    if text is None:
-        return f"Nothing with ref={ref[:40]} can be had in this conversation. Try a query."
-    start = max(page, 1) - 1
-    pages = [*islice(pieces(text, tokens - _FOOTER_TOKENS, count), start, start + 2)]
-    if not pages:
-        return f"There is no page {page}." if text else "It was empty."
-    return pages[0] + (f"\n[More follows: page={start + 2}]" if pages[1:] else "")
-
-
-def _searchable(
-    entries: Sequence[tuple[str, BaseMessage]], asking: BaseMessage | None
-) -> Iterator[tuple[str, BaseMessage]]:
-    """The question and earlier recalls would match best, and tell the model nothing."""
-    recalls: set[str | None] = set()
+def _find(name: str, entries: Sequence[Entry]) -> tuple[str, str] | None:
+    """The ref and the text of the message or the document that has this ref, or this id."""
     for ref, message in entries:
-        own = {call.get("id") for call in calls_of(message) if call.get("name") == RECALL}
-        recalls |= own
-        if own and len(own) == len(calls_of(message)):
+        if name in (ref, message.id):
+            return ref, text_of(message)
+    found = (found for _, message in entries for found in documents_in(message))
+    return next(((name, document.text) for document in found if document.ref == name), None)
+
+
+def _in_order(present: Sequence[Entry], saved: Sequence[Entry]) -> list[Entry]:
+    """The conversation before any rewrite: stubs are whole, and the digest is its turns again."""
+    whole = dict(saved)
+    edited = {ref for ref, message in present if _edited(message)}
+    folded = [entry for entry in saved if entry[0] not in edited]
+    entries: list[Entry] = []
+    for ref, message in present:
+        if marks_of(message).get("role"):
+            entries, folded = entries + folded, []
+        else:
+            entries.append((ref, whole.get(ref, message) if _edited(message) else message))
+    return folded + entries
+
+
+def _sources(
+    entries: Sequence[Entry], shown: Sequence[BaseMessage], asking: BaseMessage | None
+) -> Iterator[Source]:
+    """All but the question and earlier recalls, which would match best and say nothing new."""
+    in_view = set(map(id, shown))
+    # A stubbed result is saved before its call is, and some providers use a call's id again.
+    calls = {call.get("id"): call for _, m in reversed(entries) for call in calls_of(m)}
+    for ref, message in entries:
+        own = calls_of(message)
+        calls.update((call.get("id"), call) for call in own)
+        answered = [calls.get(vars(message)["tool_call_id"])] if message.type == "tool" else []
+        involved = [call for call in (*own, *answered) if call]
+        if involved and all(call.get("name") == RECALL for call in involved):
             continue
-        answers_one = message.type == "tool" and vars(message)["tool_call_id"] in recalls
-        if not answers_one and (message is not asking or documents_in(message)):
-            yield ref, message
+        if (text := text_of(message)) and (message is not asking or documents_in(message)):
+            call = one_line(call_text(involved[0]), 80) if answered and involved else ""
+            yield Source(ref, role_of(message), text, call, id(message) in in_view)

@@ -7,36 +7,85 @@ what its own records name, even if two graphs that share a store use the same th
 from __future__ import annotations
 
 import json
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
 
-from langchain_core.messages import BaseMessage, message_to_dict, messages_from_dict
+from langchain_core.messages import BaseMessage, messages_from_dict
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langchain_context_budget.compaction.draft import Request
 from langchain_context_budget.compaction.marks import marks_of, ref_of
-from langchain_context_budget.compaction.records import Compaction
+from langchain_context_budget.compaction.records import Compaction, check_format
 from langchain_context_budget.compaction.storage import Shelf
 from langchain_context_budget.flow import Flow
+from langchain_context_budget.metering.history import MAX_DEPTH
+
+Entry: TypeAlias = tuple[str, BaseMessage]
+"""A message and its ref."""
+
+_PACKED = "__packed__"
+# Strict, so that reading an entry imports and calls nothing but LangGraph's list of safe types.
+_serializer = JsonPlusSerializer(allowed_msgpack_modules=None)
 
 
 def save(shelf: Shelf, record: Compaction, messages: Iterable[BaseMessage]) -> Flow[None]:
-    """Save them in the store, or in the record itself if the store fails."""
-    dumped = [[ref_of(message), message_to_dict(message)] for message in messages]
+    """Save them on the shelf, or in the record itself if the shelf cannot take them."""
+    dumped = [[ref_of(m), {"type": m.type, "data": _dumped(vars(m))}] for m in messages]
     if not (yield from shelf.put("originals", record["id"], dumped)):
-        record["originals"] = json.dumps(dumped, default=str)
+        record["originals"] = json.dumps(dumped)
 
 
 def load(
     shelf: Shelf, ids: Sequence[str], records: Iterable[Compaction]
-) -> Flow[list[tuple[str, BaseMessage]]]:
-    """What these compactions took, with each message's ref, as far as it can still be had."""
-    inline = {r["id"]: json.loads(r["originals"]) for r in records if "originals" in r}
+) -> Flow[dict[str, list[Entry]]]:
+    """What each of these compactions took, as far as it can still be had."""
+    inline = {}
+    for record in records:
+        check_format(record)
+        if "originals" in record and record["id"] in ids:
+            inline[record["id"]] = json.loads(record["originals"])
     found = inline | (yield from shelf.get("originals", [i for i in ids if i not in inline]))
-    entries = [entry for name in ids for entry in found.get(name, ())]
-    return [(ref, messages_from_dict([dumped])[0]) for ref, dumped in entries]
+    return {
+        name: [(ref, messages_from_dict([_loaded(dumped)])[0]) for ref, dumped in found[name]]
+        for name in ids
+        if name in found
+    }
+
+
+def saved_in(messages: Iterable[BaseMessage]) -> list[str]:
+    """The compactions that hold the originals of the edited ones among these messages."""
+    return sorted({marks["saved_in"] for marks in map(marks_of, messages) if "saved_in" in marks})
 
 
 def restore(request: Request, messages: Sequence[BaseMessage]) -> Flow[list[BaseMessage]]:
     """These messages, with the original in the place of each that an earlier rewrite edited."""
-    ids = {marks["saved_in"] for marks in map(marks_of, messages) if "saved_in" in marks}
-    saved = dict((yield from load(request.shelf, [*ids], request.records))) if ids else {}
+    found = yield from load(request.shelf, saved_in(messages), request.records)
+    saved = dict(entry for entries in found.values() for entry in entries)
     return [saved.get(marks_of(message).get("ref", ""), message) for message in messages]
+
+
+def _dumped(value: Any, depth: int = MAX_DEPTH) -> Any:
+    """JSON types as they are; bytes, documents and other objects as a checkpoint holds them."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if depth and isinstance(value, list):
+        return [_dumped(item, depth - 1) for item in value]
+    if depth and isinstance(value, dict) and all(type(k) is str and k != _PACKED for k in value):
+        return {name: _dumped(item, depth - 1) for name, item in value.items()}
+    try:
+        kind, data = _serializer.dumps_typed(value)
+    except (TypeError, ValueError):  # No checkpointer could have kept it either.
+        return repr(value)
+    return {_PACKED: [kind, b64encode(data).decode()]}
+
+
+def _loaded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_loaded(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if _PACKED in value:
+        kind, data = value[_PACKED]
+        return _serializer.loads_typed((kind, b64decode(data)))
+    return {name: _loaded(item) for name, item in value.items()}

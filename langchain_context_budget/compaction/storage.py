@@ -16,13 +16,13 @@ from weakref import WeakSet
 
 from cachetools import LRUCache
 from langchain_core.runnables import RunnableConfig
-from langgraph.store.base import BaseStore, GetOp, Op, PutOp, SearchOp
+from langgraph.store.base import BaseStore, GetOp, Op, PutOp, SearchOp, TTLConfig
 
 from langchain_context_budget.compaction.records import FORMAT, check_format
 from langchain_context_budget.flow import Flow, Io, adrive, drive, io
 from langchain_context_budget.metering.history import forget_histories, hash_of
 
-Kind = Literal["summaries", "records", "originals"]
+Kind = Literal["summaries", "records", "originals", "leases"]
 
 logger = logging.getLogger("langchain_context_budget")
 
@@ -40,18 +40,25 @@ class Memory:
             size, lambda text: len(text) + _BYTES_PER_ENTRY
         )
         self._lock = threading.Lock()
-        _memories.add(self)
+        with _memories_lock:
+            _memories.add(self)
 
     def get(self, thread: str, kind: str, key: str) -> str | None:
         """An entry, if it is still here."""
         with self._lock:
             return self._entries.get((thread, kind, key))
 
-    def put(self, thread: str, kind: str, key: str, text: str) -> None:
-        """Keep an entry, unless it alone is larger than the memory."""
-        if len(text) + _BYTES_PER_ENTRY <= self._entries.maxsize:
+    def put(self, thread: str, kind: str, key: str, text: str) -> bool:
+        """Keep an entry. False if it alone is larger than the memory."""
+        if fits := len(text) + _BYTES_PER_ENTRY <= self._entries.maxsize:
             with self._lock:
                 self._entries[thread, kind, key] = text
+        return fits
+
+    def delete(self, thread: str, kind: str, key: str) -> None:
+        """Drop an entry, if it is here."""
+        with self._lock:
+            self._entries.pop((thread, kind, key), None)
 
     def forget(self, thread: str) -> None:
         """Drop one thread's entries."""
@@ -61,6 +68,7 @@ class Memory:
 
 
 _memories: WeakSet[Memory] = WeakSet()
+_memories_lock = threading.Lock()
 
 ORIGINALS = Memory()
 """Originals that no store took. All nodes share it, so that `recall` can find them."""
@@ -84,32 +92,50 @@ class Shelf:
         """The entries that can be had, in the order of `keys`."""
         memory = self._memory(kind)
         found = {key: memory.get(self.thread, kind, key) for key in keys}
-        missing = (
-            [key for key, text in found.items() if text is None] if self.store is not None else []
-        )
+        missing = [key for key, text in found.items() if text is None]
+        refresh = self._ttl.get("refresh_on_read", True)
         for start in range(0, len(missing), _BATCH):
             asked = missing[start : start + _BATCH]
-            items = yield from self._try([GetOp((_ROOT, self.thread, kind), key) for key in asked])
-            for item in filter(None, items or ()):
+            ops = [GetOp(self._space(kind), key, refresh) for key in asked]
+            if (items := (yield from self._try(ops))) is None:
+                break
+            for item in filter(None, items):
                 check_format(item.value)
                 found[item.key] = item.value["json"]
         return {key: json.loads(text) for key, text in found.items() if text is not None}
 
     def put(self, kind: Kind, key: str, value: Any) -> Flow[bool]:
-        """Keep an entry. False if there is a store and it failed."""
-        text = json.dumps(value, default=str)
+        """Keep an entry. False if the store failed, or there is none and memory is too small."""
+        text = json.dumps(value)
         entry = {"format": FORMAT, "json": text}
-        op = PutOp((_ROOT, self.thread, kind), key, entry, index=False)
-        if self.store is not None and (yield from self._try([op])) is not None:
+        op = PutOp(self._space(kind), key, entry, index=False, ttl=self._ttl.get("default_ttl"))
+        if (yield from self._try([op])) is not None:
             return True
-        self._memory(kind).put(self.thread, kind, key, text)
-        return self.store is None
+        return self._memory(kind).put(self.thread, kind, key, text) and self.store is None
+
+    def delete(self, kind: Kind, key: str) -> Flow[None]:
+        """Drop an entry, wherever it is."""
+        self._memory(kind).delete(self.thread, kind, key)
+        yield from self._try([PutOp(self._space(kind), key, None)])
+
+    def lacks(self, kind: Kind, key: str) -> Flow[bool]:
+        """Whether the store answers that it has no such entry. One that fails has not said so."""
+        return (yield from self._try([GetOp(self._space(kind), key)])) == [None]
+
+    @property
+    def _ttl(self) -> TTLConfig:
+        """A store applies its expiry settings in `put` and `get`, but not in `batch`."""
+        return getattr(self.store, "ttl_config", None) or TTLConfig()
+
+    def _space(self, kind: Kind) -> tuple[str, ...]:
+        return _ROOT, self.thread, kind
 
     def _memory(self, kind: Kind) -> Memory:
         return ORIGINALS if kind == "originals" else self.memory
 
     def _try(self, ops: Sequence[Op]) -> Flow[list[Any] | None]:
-        assert self.store is not None
+        if self.store is None:
+            return None
         try:
             return list((yield _batch(self.store, ops)))
         except Exception as error:
@@ -120,7 +146,11 @@ class Shelf:
 def forget(thread_id: object, store: BaseStore | None = None) -> None:
     """Delete all that this package holds for a thread, in `store` and in this process.
 
-    The thread's checkpoints, which hold its records, are the checkpointer's to delete.
+    The thread's checkpoints, which hold its records, are the checkpointer's to delete. A summary
+    that is being written in the background, by any worker, is thrown away when it arrives.
+
+    Raises:
+        Exception: Whatever the store raises, so that a failed deletion is never taken for done.
     """
     drive(_forget(_label(thread_id), store))
 
@@ -131,7 +161,9 @@ async def aforget(thread_id: object, store: BaseStore | None = None) -> None:
 
 
 def _forget(thread: str, store: BaseStore | None) -> Flow[None]:
-    for memory in list(_memories):
+    with _memories_lock:
+        memories = list(_memories)
+    for memory in memories:
         memory.forget(thread)
     forget_histories()
     while store is not None and (

@@ -3,24 +3,31 @@
 A summary is stored under the hash of all that the summarizer read for it. So a resent history, a
 fork, a retry or another worker finds it, and a history that has grown since finds its longest
 summarized prefix.
+
+A background job holds a lease: an entry beside the summaries, in memory and in the store. It tells
+other workers not to start the same job. And `forget` deletes it with the rest of the thread, which
+tells the job to leave nothing behind.
 """
 
 from __future__ import annotations
 
 import asyncio
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from dataclasses import asdict, replace
 from itertools import accumulate
+from uuid import uuid4
 
 from langchain_context_budget.compaction.draft import Request
+from langchain_context_budget.compaction.storage import logger
 from langchain_context_budget.compaction.summarizer import Brief, Summarizer, Summary
 from langchain_context_budget.flow import Flow, Io, drive
-from langchain_context_budget.metering.history import hash_of
+from langchain_context_budget.metering.history import forget_histories, hash_of
 
 _PATIENCE = 120
-"""Seconds to wait for another call's summary. That call may be stuck behind this one's thread."""
+"""Seconds to wait for another call's summary, which may be stuck, or in a worker that has died."""
 
 _MOST_BACKGROUND = 32
 
@@ -49,18 +56,20 @@ class Summaries:
         return keys.index(key) + 1, Summary(stored["text"], stored["run"] | {"reused": True})
 
     def wait(self, request: Request, keys: Sequence[str]) -> Flow[bool]:
-        """Wait for any of these summaries that is being written. False if none is."""
+        """Wait for any of these summaries that this process is writing. False if it is stuck."""
         if job := self._job(request, keys):
             yield Io(lambda: wait([job], _PATIENCE), lambda: _until(job))
-        return job is not None
+        return not job or job.done()
 
     def get(self, request: Request, brief: Brief, keys: Sequence[str]) -> Flow[Summary]:
         """The summary of the whole brief, paying only for what has not been summarized before."""
-        mine = self._claim(request, keys)
-        if not mine:
-            yield from self.wait(request, keys)
+        while not (mine := self._claim(request, keys)) and (yield from self.wait(request, keys)):
+            pass
         try:
-            return (yield from self._complete(request, brief, keys, keep_failed=False))
+            summary, new = yield from self._complete(request, brief, keys)
+            if new and not self.summarizer.free and not summary.run["failure"]:
+                yield from request.shelf.put("summaries", keys[-1], asdict(summary))
+            return summary
         finally:
             self._release(request, keys, mine)
 
@@ -68,22 +77,55 @@ class Summaries:
         """Write it in a thread that ends with the job, unless a prefix is already being written."""
         if len(self._writing) >= _MOST_BACKGROUND or not (mine := self._claim(request, keys)):
             return
+        shelf, lease = request.shelf, uuid4().hex
+        shelf.memory.put(shelf.thread, "leases", lease, "")
 
         def work() -> None:
             try:
-                drive(self._complete(request, brief, keys, keep_failed=True))
+                drive(self._prepare(request, brief, keys, lease))
+            except Exception as error:  # The call that needs the summary will meet it again.
+                logger.warning("A background summary failed with %s.", type(error).__name__)
             finally:
+                shelf.memory.delete(shelf.thread, "leases", lease)
                 self._release(request, keys, mine)
 
-        # A thread even for async callers: their loop may end, or stand idle, between turns.
-        threading.Thread(target=work, name="context-budget-summary", daemon=True).start()
+        try:
+            # A thread even for async callers: their loop may end, or stand idle, between turns.
+            threading.Thread(target=work, name="context-budget-summary", daemon=True).start()
+        except RuntimeError:  # No thread can be had. A later call will summarize for itself.
+            self._release(request, keys, mine)
+
+    def _prepare(
+        self, request: Request, brief: Brief, keys: Sequence[str], lease: str
+    ) -> Flow[None]:
+        shelf, key = request.shelf, keys[-1]
+        others = yield from shelf.get("leases", keys)
+        if any(time.time() - since < _PATIENCE for since in others.values()):
+            return
+        shared = (yield from shelf.put("leases", key, time.time())) and shelf.store is not None
+
+        def forgotten() -> Flow[bool]:
+            here = shelf.memory.get(shelf.thread, "leases", lease) is None
+            return here or (shared and (yield from shelf.lacks("leases", key)))
+
+        try:
+            summary, new = yield from self._complete(request, brief, keys)
+            # A failure is kept too, or a summarizer that is down would be called on every turn.
+            if new and not (yield from forgotten()):
+                yield from shelf.put("summaries", key, asdict(summary))
+            if (yield from forgotten()):  # Asked again, since no store can check and write at once.
+                yield from shelf.delete("summaries", key)
+                forget_histories()
+        finally:
+            yield from shelf.delete("leases", key)
 
     def _complete(
-        self, request: Request, brief: Brief, keys: Sequence[str], *, keep_failed: bool
-    ) -> Flow[Summary]:
+        self, request: Request, brief: Brief, keys: Sequence[str]
+    ) -> Flow[tuple[Summary, bool]]:
+        """The summary, and whether any of it had to be written."""
         covered, stored = (yield from self.longest(request, keys)) or (0, None)
         if stored and covered == len(keys):
-            return stored
+            return stored, False
         if stored:
             brief = replace(brief, messages=brief.messages[covered:], previous=stored.text)
         summary = yield from self.summarizer.write(brief, request.config)
@@ -95,9 +137,7 @@ class Summaries:
             run["unread"] = old["unread"] + run["unread"]
             run["failure"] = run["failure"] or old["failure"]
             run["trimmed"], run["reused"] = run["trimmed"] or old["trimmed"], True
-        if not self.summarizer.free and (keep_failed or not summary.run["failure"]):
-            yield from request.shelf.put("summaries", keys[-1], asdict(summary))
-        return summary
+        return summary, True
 
     def _job(self, request: Request, keys: Sequence[str]) -> Future[None] | None:
         jobs = (self._writing.get((request.shelf.thread, key)) for key in keys)
