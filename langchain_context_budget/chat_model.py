@@ -24,10 +24,10 @@ from langchain_context_budget import memo, streams
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.compaction.draft import Draft, Request
 from langchain_context_budget.compaction.marks import M, annotated
-from langchain_context_budget.compaction.policy import Policy
+from langchain_context_budget.compaction.policy import Policies, Policy
 from langchain_context_budget.compaction.records import Compaction, describe
 from langchain_context_budget.compaction.storage import Memory, Shelf
-from langchain_context_budget.compaction.summarizer import SummarizerLike, resolve
+from langchain_context_budget.compaction.summarizer import SummarizerLike
 from langchain_context_budget.compaction.turns import as_messages, split_system
 from langchain_context_budget.events import Listener, announce
 from langchain_context_budget.exchange import Exchange
@@ -61,7 +61,8 @@ class BudgetedChatModel(ChatProxy):
     store: BaseStore | None = Field(default=None, exclude=True)
     on_compaction: Listener | None = Field(default=None, exclude=True)
 
-    _policy: Policy
+    _policies: Policies
+    _origin: BaseChatModel
     _memory: Memory
     _tools: Sequence[Any] = ()
 
@@ -78,16 +79,22 @@ class BudgetedChatModel(ChatProxy):
         own = {"summarizer": summarizer, "store": store, "on_compaction": on_compaction}
         super().__init__(llm, budget=budget or Budget(), **own, **settings)
         self._memory = Memory()
-        self._policy = Policy(self.llm, self.budget, resolve(summarizer))
+        self._reset()
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name in ("llm", "budget", "summarizer"):
-            self._policy = Policy(self.llm, self.budget, resolve(self.summarizer))
+            self._reset()
+
+    def _reset(self) -> None:
+        self._policies, self._origin = Policies(self.budget, self.summarizer), self.llm
+
+    def _policy(self, kwargs: dict[str, Any]) -> Policy:
+        return self._policies.of(self._origin, kwargs.get("model"))
 
     def measure(self, messages: LanguageModelInput, **call_kwargs: Any) -> Reading:
         """The reading of a request as given, before any shedding. Sends and changes nothing."""
-        return self._policy.draft(self._request(messages, {}, call_kwargs)).reading()
+        return self._policy(call_kwargs).draft(self._request(messages, {}, call_kwargs)).reading()
 
     def compact(
         self,
@@ -234,7 +241,7 @@ class BudgetedChatModel(ChatProxy):
         streams: bool = False,
     ) -> Flow[tuple[Any, Exchange]]:
         request = self._request(input, ensure_config(config), kwargs)
-        policy = self._policy
+        policy = self._policy(kwargs)
         call = Exchange(policy, request, partial(self._publish, request))
 
         def attempt(draft: Draft, watcher: Watcher) -> Io:
@@ -309,7 +316,7 @@ class BudgetedChatModel(ChatProxy):
         focus: str | None,
         kwargs: dict[str, Any],
     ) -> Flow[Compaction | None]:
-        request, policy = self._request(messages, config, kwargs), self._policy
+        request, policy = self._request(messages, config, kwargs), self._policy(kwargs)
         record = yield from memo.look_up(request, policy.gauge.scope)
         plan = yield from policy.admit(policy.draft(request, record), "requested", focus)
         if plan.record:

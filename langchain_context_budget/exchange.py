@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, BaseMessage
 
+from langchain_context_budget.compaction import originals
+from langchain_context_budget.compaction.documents import documents_in
 from langchain_context_budget.compaction.draft import Draft, Request
 from langchain_context_budget.compaction.policy import Plan, Policy
 from langchain_context_budget.compaction.records import Compaction
@@ -64,8 +66,7 @@ class Exchange:
         for retries in range(_MOST_RETRIES + 1):
             draft = plan.draft
             if plan.record:
-                self.records.append(plan.record)
-                yield from self.publish(plan.record)
+                yield from self._record(plan.record, plan.touched)
             watcher = Watcher(partial(self._finish_stream, draft) if streams else None)
             result, failure = None, None
             try:
@@ -91,6 +92,14 @@ class Exchange:
         if failure:
             raise failure
         return result
+
+    def _record(self, record: Compaction, touched: Sequence[BaseMessage]) -> Flow[None]:
+        # A prompt template or a dynamic prompt adds documents that no transcript holds.
+        holders = [message for message in touched if documents_in(message)]
+        if holders and self.request.toolset.recall:
+            yield from originals.save(self.request.shelf, record, holders)
+        self.records.append(record)
+        yield from self.publish(record)
 
     def _opening(self, record: Compaction | None) -> Draft:
         """A history that has been edited since its compaction may no longer need it."""

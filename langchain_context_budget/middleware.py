@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Annotated, Any, NotRequired, cast
 
-from cachetools import LRUCache
 from langchain.agents.middleware import (
     AgentMiddleware,
     AgentState,
@@ -27,17 +25,17 @@ from langgraph.types import Command
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.compaction.draft import Draft, Request
 from langchain_context_budget.compaction.marks import annotated
-from langchain_context_budget.compaction.policy import Policy
+from langchain_context_budget.compaction.policy import Policies, Policy
 from langchain_context_budget.compaction.records import Compaction, merge_records
 from langchain_context_budget.compaction.storage import Memory, Shelf
-from langchain_context_budget.compaction.summarizer import SummarizerLike, resolve
+from langchain_context_budget.compaction.summarizer import SummarizerLike
 from langchain_context_budget.compaction.turns import split_system
 from langchain_context_budget.compaction.view import in_force
 from langchain_context_budget.events import Listener, announce
 from langchain_context_budget.exchange import Exchange
 from langchain_context_budget.flow import Flow, Io, adrive, drive, io
 from langchain_context_budget.recall import recall_tool
-from langchain_context_budget.runs import Watcher, unwrap
+from langchain_context_budget.runs import Watcher
 
 Response = ModelResponse[Any] | ExtendedModelResponse[Any]
 
@@ -70,13 +68,10 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         on_compaction: Listener | None = None,
     ) -> None:
         self.tools = [recall_tool()]
-        self._budget = budget
-        self._summarizer = resolve(summarizer)
+        self._policies = Policies(budget, summarizer)
         self._on_compaction = on_compaction
         self._memory = Memory()
-        self._policies: LRUCache[int, tuple[object, Policy]] = LRUCache(32)
         self._latest: Policy | None = None
-        self._lock = threading.Lock()
 
     @property
     def name(self) -> str:
@@ -134,20 +129,9 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         """The async form of `compact`."""
         return await adrive(self._compact(agent, config, focus, model))
 
-    def _policy(self, model: object) -> Policy:
-        with self._lock:
-            if id(model) not in self._policies:  # The entry keeps the model, and so its id, alive.
-                if not (inner := unwrap(model)):
-                    raise TypeError(
-                        f"The agent's model is a {type(model).__name__}, not a chat model."
-                    )
-                budget = self._budget or inner.budget or Budget()
-                self._policies[id(model)] = model, Policy(inner.llm, budget, self._summarizer)
-            self._latest = self._policies[id(model)][1]
-            return self._latest
-
     def _call(self, given: ModelRequest[Any], handler: Callable[..., Any]) -> Flow[Response]:
-        policy, config = self._policy(given.model), ensure_config()
+        policy = self._latest = self._policies.of(given.model, given.model_settings.get("model"))
+        config = ensure_config()
         prompt = [given.system_message] if given.system_message else []
         system, history = split_system(given.messages)
         shelf = Shelf.of(config, getattr(given.runtime, "store", None), self._memory)
@@ -181,7 +165,7 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         focus: str | None,
         model: BaseChatModel | None,
     ) -> Flow[Compaction | None]:
-        if not (policy := self._policy(model) if model else self._latest):
+        if not (policy := self._policies.of(model) if model else self._latest):
             raise ValueError("This middleware has not seen the agent's model yet. Pass model=...")
         state = (yield io(agent.get_state, agent.aget_state, config)).values
         system, history = split_system(state.get("messages", []))

@@ -20,10 +20,10 @@ from langchain_context_budget.compaction import originals
 from langchain_context_budget.compaction.documents import documents, documents_in
 from langchain_context_budget.compaction.draft import Draft, Request
 from langchain_context_budget.compaction.marks import marked, marks_of
-from langchain_context_budget.compaction.policy import Plan, Policy
+from langchain_context_budget.compaction.policy import Plan, Policies
 from langchain_context_budget.compaction.records import Compaction, Reason
 from langchain_context_budget.compaction.storage import Memory, Shelf
-from langchain_context_budget.compaction.summarizer import SummarizerLike, resolve
+from langchain_context_budget.compaction.summarizer import SummarizerLike
 from langchain_context_budget.compaction.turns import as_messages, split_system
 from langchain_context_budget.compaction.view import in_force, read
 from langchain_context_budget.events import Listener, announce, current_runtime
@@ -66,14 +66,13 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
         documents_key: str | None = None,
         on_compaction: Listener | None = None,
     ) -> None:
-        if not (model := unwrap(llm)):
-            raise TypeError(f"CompactionNode needs a chat model, not {type(llm).__name__}.")
+        bound = model.kwargs if (model := unwrap(llm)) else {}
         if isinstance(system_prompt, str):
             system_prompt = SystemMessage(system_prompt)
         self.name = "compact"
-        self._policy = Policy(model.llm, budget or model.budget or Budget(), resolve(summarizer))
+        self._policy = Policies(budget, summarizer).of(llm, bound.get("model"))
         self._tools = tuple(tools or ())
-        self._kwargs = {**({"tools": self._tools} if tools else {}), **model.kwargs}
+        self._kwargs = {**({"tools": self._tools} if tools else {}), **bound}
         self._preamble = [system_prompt] if system_prompt else []
         self._keep_transcript = keep_transcript
         self._documents_key = documents_key

@@ -44,8 +44,8 @@ class ChatProxy(BaseChatModel):
                 "model first, then call bind_tools, with_retry or with_fallbacks on the wrapper."
             )
         shared = {name: fields.pop(name) for name in _SHARED & fields.keys()}
-        llm = _with_settings(llm, shared)
-        super().__init__(**fields | {"llm": llm})
+        fields["llm"] = _with_settings(llm, shared)
+        super().__init__(**fields)
         self._mirror()
         self._ready = True
 

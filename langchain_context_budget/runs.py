@@ -42,6 +42,16 @@ def unwrap(runnable: object) -> Unwrapped | None:
             return Unwrapped(runnable, kwargs, budget)
 
 
+def renamed(llm: BaseChatModel, name: str) -> BaseChatModel:
+    """A copy of a client that stands for another of its provider's models."""
+    fields = {field: name for field in ("model_name", "model") if field in type(llm).model_fields}
+    if all(getattr(llm, field) == name for field in fields):
+        return llm
+    other = llm.model_copy(update=fields)
+    other.profile = other._resolve_model_profile()
+    return other
+
+
 def hidden(config: RunnableConfig) -> RunnableConfig:
     """The config for a summarizer's run: traced and billed, but in none of the user's streams.
 

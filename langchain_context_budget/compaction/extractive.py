@@ -58,7 +58,7 @@ def _notes(message: BaseMessage, after: Sequence[BaseMessage]) -> Iterator[tuple
         line = f"called {one_line(call_text(call), 120)}"
         if not at and after and vars(after[0]).get("tool_call_id") == call.get("id"):
             line += f' -> tool said "{one_line(content_text(after[0].content), 60)}"'
-        yield (3 if _CHANGES.search(line[:60]) else 1.2), line
+        yield (5 if _CHANGES.search(line[:60]) else 1.2), line
 
 
 def _score(line: str) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from langchain_context_budget.compaction.digest import Digest, Sizes
@@ -61,9 +60,7 @@ def folded(draft: Draft, start: int, text: str | None = None, weights: str = "")
     gone = [at for at in range(start) if at not in outline.ours]
     if len(gone) == len(kept):
         return draft.view
-    held: Collection[int] = ()
-    if outline.latest is not None and outline.latest not in outline.fixed:
-        held = next(turn for turn in outline.turns if outline.latest in turn)
+    held = () if outline.latest in outline.fixed else outline.asking
     # A system message goes ahead of the rest, because few providers take one anywhere else.
     kept.sort(key=lambda at: outline.roles[at] != "system")
     origins = [origin for origin in draft.origins[start:] if origin is not None]

@@ -11,11 +11,13 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from cachetools import LRUCache
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable
@@ -33,12 +35,13 @@ from langchain_context_budget.compaction.steps.reasoning import drop_stale_reaso
 from langchain_context_budget.compaction.steps.tool_results import stub_tool_results
 from langchain_context_budget.compaction.steps.turns import Fold, Postponed
 from langchain_context_budget.compaction.summaries import Summaries
-from langchain_context_budget.compaction.summarizer import Summarizer
+from langchain_context_budget.compaction.summarizer import Summarizer, SummarizerLike, resolve
 from langchain_context_budget.compaction.view import View, basis_of
 from langchain_context_budget.flow import Flow
 from langchain_context_budget.metering.gauge import Gauge
 from langchain_context_budget.metering.history import hash_of
 from langchain_context_budget.metering.limits import model_name
+from langchain_context_budget.runs import renamed, unwrap
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,30 @@ class Policy:
         }
         record = _record(draft, done, reason or ("trigger" if optional else "limit"))
         return Plan(current, record, tuple(touched.values()))
+
+
+class Policies:
+    """A policy for each model that one adapter's calls go to, since each has its own window."""
+
+    def __init__(self, budget: Budget | None, summarizer: SummarizerLike | None) -> None:
+        if not isinstance(budget, Budget | None):
+            raise TypeError(
+                f"budget must be a Budget, as in Budget(window=32_000), not {budget!r}."
+            )
+        self._budget, self._summarizer = budget, resolve(summarizer)
+        self._known: LRUCache[tuple[int, str | None], tuple[object, Policy]] = LRUCache(32)
+        self._lock = threading.Lock()
+
+    def of(self, model: object, name: str | None = None) -> Policy:
+        """The policy for a chat model, or for the one that a call's `model=` keyword names."""
+        with self._lock:
+            if (key := (id(model), name)) not in self._known:
+                if not (inner := unwrap(model)):
+                    raise TypeError(f"Expected a chat model, not {type(model).__name__}.")
+                llm = renamed(inner.llm, name) if name else inner.llm
+                policy = Policy(llm, self._budget or inner.budget or Budget(), self._summarizer)
+                self._known[key] = model, policy  # Holding the model keeps its id from reuse.
+            return self._known[key][1]
 
 
 def _unchanged(draft: Draft) -> Plan:

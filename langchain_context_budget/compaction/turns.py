@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import compress, pairwise
+from itertools import chain, compress, count, pairwise
 from typing import Any, Literal, NamedTuple
 
 from langchain_core.messages import (
@@ -158,8 +158,19 @@ class Outline:
 
     @cached_property
     def staying(self) -> set[int]:
-        """Those and the rest of their turns, which may be edited but not dropped."""
-        return {at for turn in self.turns if not self.protected.isdisjoint(turn) for at in turn}
+        """What is never dropped: those, the rest of their turns, and all of `asking`."""
+        whole = (turn for turn in self.turns if not self.protected.isdisjoint(turn))
+        return {*chain(*whole), *self.asking}
+
+    @cached_property
+    def asking(self) -> range:
+        """The turn of the latest user message, and messages of documents on either side of it."""
+        if self.latest is None:
+            return range(0)
+        turn = next(turn for turn in reversed(self.turns) if self.latest in turn)
+        holders = {at for at, t in self.traits.items() if t.documents and self.roles[at] == "user"}
+        start = next(at for at in range(turn.start, -1, -1) if at - 1 not in holders)
+        return range(start, next(at for at in count(turn.stop) if at not in holders))
 
     @cached_property
     def unseen(self) -> int:

@@ -80,7 +80,9 @@ class Gauge:
         """The room for a call with these keywords."""
         limits, budget = self.limits, self.budget
         cap = reserve_of(self.llm, kwargs)
-        if budget.reserve is not None and (cap is None or cap[0] < budget.reserve):
+        # `ChatAnthropic` asks for the model's longest reply unless it is told otherwise.
+        binding = cap and cap[0] != limits.max_output and cap[0] > (budget.reserve or 0)
+        if budget.reserve is not None and not binding:
             cap = budget.reserve, "Budget(reserve=...)"
         usual = min(_DEFAULT_RESERVE, limits.window // 8, limits.max_output or _DEFAULT_RESERVE)
         reserved, reserved_by = cap or (usual, "Budget(reserve=...)")

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
+from itertools import chain, compress, count
 from typing import Any
 
 from cachetools import LRUCache
@@ -115,7 +115,7 @@ def _hint(message: BaseMessage) -> int:
     fields = vars(message)
     content, calls = message.content, fields.get("tool_calls")
     call = calls[0].get("id") if calls else fields.get("tool_call_id")
-    return hash((message.id, call, content[:400] if isinstance(content, str) else len(content)))
+    return hash((call, content[:400] if isinstance(content, str) else len(content)))
 
 
 def _recognize(messages: Sequence[BaseMessage]) -> tuple[_Known, int]:
@@ -125,9 +125,16 @@ def _recognize(messages: Sequence[BaseMessage]) -> tuple[_Known, int]:
         with _lock:
             known = _cache.get(mark)
         if known:
-            same = map(operator.eq, known.fields, map(vars, messages))
-            return known, operator.indexOf(chain(same, [False]), False)
+            return known, _shared(known.fields, messages)
     return _Known(None, [], [], [], [], {}), 0
+
+
+def _shared(snapshots: list[dict[str, Any]], messages: Sequence[BaseMessage]) -> int:
+    """How many messages are as they were, but for their ids, which templates make anew."""
+    for at in compress(count(), map(operator.ne, snapshots, map(vars, messages))):
+        if snapshots[at] | {"id": messages[at].id} != vars(messages[at]):
+            return at
+    return min(len(snapshots), len(messages))
 
 
 def _remember(known: _Known, outgrown: Hashable) -> None:
