@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import NamedTuple
 
@@ -18,10 +18,11 @@ from langchain_context_budget.metering.ledger import Row
 _ANCHORS = 20_000
 _CONVERSATIONS = 2_000
 _REPRICE = 0.02
+_INFLATED = 1.3
 
 # Truncation needs a window to truncate to. Figures this small come from test doubles.
 _SMALLEST_WINDOW = 128
-_SMALLEST_LOSS = 250
+_SMALLEST_LOSS = 150
 
 Key = tuple[str, str]
 
@@ -67,7 +68,7 @@ class Anchors:
 
     def __init__(self, belief: Calibration) -> None:
         self.prices, self.agrees = belief.weights, True
-        self._belief = belief
+        self._belief, self._usual = belief, belief.weights
         self._anchors: OrderedDict[Key, tuple[int, int]] = OrderedDict()
         self._smallest: LRUCache[Key, Measured] = LRUCache(_CONVERSATIONS)
         self._doubted: LRUCache[Key, Measured] = LRUCache(_CONVERSATIONS)
@@ -101,30 +102,25 @@ class Anchors:
 
     def observe(self, request: Request, reported: int) -> bool:
         """Learn from a reply's figure if it can be believed. True if it shows truncation."""
-        kinds, base = request.kinds, request.anchor or self._hidden(request)
-        new = kinds.minus(base.kinds)
-        expected = base.tokens + new.dot(self._belief.weights)
         # A double that always reports one figure first overstates a prompt, then understates.
         if reported == self._overstated:
             return False
-        if reported > 2 * expected:
+        usual = request.kinds.dot(self._usual)
+        if request.anchor and 0.9 * usual <= reported < 0.8 * request.anchor.tokens:
+            request = replace(request, anchor=None)  # It was the earlier figure that was wrong.
+        base = request.anchor or self._hidden(request)
+        new = request.kinds.minus(base.kinds)
+        growth = new.dot(self._belief.weights)
+        inflated = reported > _INFLATED * (base.tokens + growth)
+        if inflated:
             self._overstated = reported
-        floor = usage.least(kinds)
-        if request.anchor:
-            floor = max(floor, base.tokens + usage.least(new) + 2 * min(new.reasoning, 0))
-        if reported < floor:
-            lost = floor - reported >= _SMALLEST_LOSS / 2 and expected - reported >= _SMALLEST_LOSS
+        if reported < (floor := _floor(request)):
             # Some servers count only what their cache did not hold.
-            uncached = (
-                request.anchor
-                and usage.least(new) <= reported <= 1.3 * (expected - base.tokens) + 50
-            )
-            return lost and reported >= _SMALLEST_WINDOW and not uncached
-        if request.hosted and reported > 1.25 * expected:
+            uncached = request.anchor and usage.least(new) <= reported <= _INFLATED * growth + 50
+            return _SMALLEST_WINDOW <= reported <= floor - _SMALLEST_LOSS and not uncached
+        if inflated and request.hosted:
             return False
-        if reported - base.tokens <= usage.most(
-            new._replace(requests=1, reasoning=abs(new.reasoning))
-        ):
+        if reported - base.tokens <= usage.most(new):
             self.learn(request, reported)
         elif earlier := self._confirming(request, reported):
             self._keep(request, reported, earlier)
@@ -164,7 +160,11 @@ class Anchors:
         if earlier is None:
             return None
         growth, new = reported - earlier.tokens, request.kinds.minus(earlier.kinds)
-        return earlier if 0 < usage.least(new) <= growth <= usage.most(new) else None
+        return (
+            earlier
+            if 0 < usage.least(new) <= growth <= 2 * new.dot(self._belief.weights) + 50
+            else None
+        )
 
     def _hidden(self, request: Request) -> Measured:
         """What this conversation's requests hold that we are not shown, as an empty prefix."""
@@ -175,3 +175,13 @@ class Anchors:
         return Measured(
             NOTHING, max(round(smallest.tokens - smallest.kinds.dot(self._belief.weights)), 0)
         )
+
+
+def _floor(request: Request) -> float:
+    """The fewest tokens that a provider which read the whole request could report."""
+    if request.anchor is None:
+        return usage.least(request.kinds)
+    kinds, tokens = request.anchor
+    # It may have stopped reading earlier reasoning, of which we have only a rough measure.
+    grown = tokens - 2 * kinds.reasoning + usage.least(request.kinds.minus(kinds))
+    return max(usage.least(request.kinds), grown)

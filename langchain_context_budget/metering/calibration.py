@@ -144,7 +144,7 @@ class Calibration:
     def _unit_noise(self) -> list[float]:
         """The further a tokenizer is from ours, the less a text's make-up says of its cost."""
         differences = self.weights.minus(FACE_VALUE).times(_DIFFERENCE_SCATTER)
-        # The weights of tokens and of characters trade off, so only their net effect is a difference.
+        # The weights of tokens and of characters trade off, so only their net effect counts.
         net = differences.tokens + 4 * differences.characters
         return list(map(hypot, self.scatter, differences._replace(tokens=net, characters=0)))
 

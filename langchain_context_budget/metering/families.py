@@ -1,6 +1,6 @@
 """How each family of models counts, as a table: a new model is a new row.
 
-No provider publishes these rules. They were inferred from recorded calls, as docs/counting.md says.
+Providers publish few of these rules. Most were inferred from recorded calls: see docs/counting.md.
 """
 
 from __future__ import annotations
@@ -40,7 +40,8 @@ class Family:
         thinking: Added when extended thinking is on.
         document: Added to each document block, and `citations` once if any asks for them.
         keeps_thoughts: Whether reasoning in plain text counts as any other text does.
-        reasoning: How long replayed reasoning counts: never, until the next user message, or always.
+        compacts: Whether a compaction block replaces all that precedes it.
+        reasoning: How long replayed reasoning counts; a "turn" ends at the next user message.
         sealed: Tokens for each character of encrypted reasoning, past the first `empty_seal`.
         free_seals: How the payloads begin that are not charged for.
         page: One page of a PDF, without its text, which is added if `reads_pdf_text`.
@@ -72,14 +73,15 @@ class Family:
     document: int = 4
     citations: int = 0
     keeps_thoughts: bool = False
-    write_arguments: Callable[[Any], str] = schemas.spaced
+    compacts: bool = False
+    write_arguments: Callable[[Any], str] = schemas.compact
     write_tool: Callable[[Any], str] = schemas.compact_tool
     write_format: Callable[[Any], str] | None = schemas.compact
     reasoning: Literal["never", "turn", "always"] = "turn"
     sealed: float = 0.2
     empty_seal: int = 0
     free_seals: tuple[str, ...] = ()
-    image: Callable[[int, int, str], int] = partial(images.patches, 28, 2_500, 1)
+    image: Callable[[int, int, str], int] = images.open_model
     page: int = 1_600
     reads_pdf_text: bool = True
     audio_second: float = 32
@@ -130,8 +132,8 @@ UNKNOWN = Family(
     call=10,
     result=4,
     tools=80,
+    write_arguments=schemas.spaced,
     write_tool=schemas.templated_tool,
-    image=images.open_model,
 )
 
 _GPT4 = Family(
@@ -147,7 +149,6 @@ _GPT4 = Family(
     named=7,
     response_format=12,
     shared_system=-4,
-    write_arguments=schemas.compact,
     write_tool=schemas.typescript_tool,
     write_format=schemas.openai_format,
     reasoning="never",
@@ -185,6 +186,7 @@ _CLAUDE = Family(
     thinking=29,
     document=36,
     citations=550,
+    compacts=True,
     write_arguments=schemas.bare_strings,
     write_tool=schemas.claude_tool,
     write_format=schemas.spaced,

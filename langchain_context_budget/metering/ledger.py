@@ -103,7 +103,7 @@ class Ledger:
         )
 
 
-ledger_for = lru_cache(8)(Ledger)
+ledger_for = lru_cache(32)(Ledger)
 
 
 def costs_of(price: Price, weights: Kinds) -> tuple[Kinds, int, int, int]:

@@ -29,6 +29,7 @@ _KINDS: dict[str, Kind] = {
 }
 _INNER = (*_KINDS, "source")
 _DATA = ("base64", "data", "bytes", "file_data", "image_url", "url", "result", *_KINDS)
+_REFERENCES = ("id", "file_id", "file_uri", "fileUri", "s3Location", "url")
 _MIME = ("mime_type", "mimeType", "media_type")
 _TEXT_TYPES = ("text/", "json", "xml", "yaml", "javascript")
 _TEXT_FORMATS = ("txt", "md", "csv", "html")
@@ -74,7 +75,7 @@ def attachment_in(block: object) -> Attachment | None:
     """The file that a content block carries, unless it is spelt out as plain text."""
     if not isinstance(block, Mapping):
         return None
-    name = block.get("type") or next((key for key in block if key in _KINDS), None)
+    name = block.get("type") or next((k for k in _KINDS if isinstance(block.get(k), Mapping)), None)
     if name == "non_standard":
         return attachment_in(block.get("value"))
     if not isinstance(name, str) or name not in _KINDS:
@@ -87,6 +88,8 @@ def attachment_in(block: object) -> Attachment | None:
     if fields.get("source_type", fields.get("type")) in ("text", "content"):
         return None
     data = next((fields[key] for key in _DATA if isinstance(fields.get(key), str | bytes)), "")
+    if not data and fields.keys().isdisjoint(_REFERENCES):
+        return None  # A tool's own record that happens to say "file" or "image".
     mime = next((str(fields[key]) for key in _MIME if fields.get(key)), "")
     if isinstance(data, str) and data.startswith("data:"):
         mime, _, data = data[5:].partition(",")

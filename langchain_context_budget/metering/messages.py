@@ -76,7 +76,7 @@ class Messages:
 
     def __init__(self, family: Family, counter: Counter) -> None:
         self._family, self._counter = family, counter
-        # Two generations of plain dicts make an LRU cache that needs no lock, at a tenth of the cost.
+        # Two generations of plain dicts make a bounded cache that is quick and needs no lock.
         self._recent: dict[Hashable, Price] = {}
         self._older: dict[Hashable, Price] = {}
 
@@ -111,6 +111,7 @@ class Messages:
             for block in message.content:
                 self._block(block, made, tally)
         if "tool_call_id" in fields:
+            tally.restarts = False  # Only the provider writes compaction blocks, never a tool.
             tally.calls += 1
             tally.framing += family.result
             if parallel and family.escapes_parallel_results:
@@ -159,15 +160,16 @@ class Messages:
             tally.texts.append(block["text"])
             self._sealed(_seal_of(block), tally)
         elif kind in _CALLS:
-            if not made or (block.get("call_id") or block.get("id")) not in (None, *made):
+            id_ = block.get("call_id") or block.get("id")
+            if not made or (isinstance(id_, str) and id_ not in made):
                 arguments = block.get("input") or block.get("args") or block.get("arguments")
                 self._call(block.get("name"), arguments or {}, tally)
         elif kind in _REASONING:
             self._reasoning(block, tally)
         elif kind == "non_standard":
             self._block(block.get("value"), made, tally)
-        elif kind == "compaction" and block.get("content"):
-            tally.texts, tally.media, tally.reasoning = [str(block["content"])], 0, 0
+        elif kind == "compaction" and block.get("content") and self._family.compacts:
+            tally.texts.append(str(block["content"]))
             tally.restarts = True
         else:
             tally.framing += self._family.document * (kind in _DOCUMENTS)

@@ -6,6 +6,7 @@ A reported figure anchors the exact prefix that it measured, and only what follo
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,11 +23,13 @@ from langchain_context_budget.metering.families import PLAIN, UNKNOWN, Api, Fami
 from langchain_context_budget.metering.history import History, hash_of, key_of
 from langchain_context_budget.metering.kinds import Kinds
 from langchain_context_budget.metering.ledger import EMPTY, Row, costs_of, ledger_for
-from langchain_context_budget.metering.limits import _is_self_hosted, model_name
+from langchain_context_budget.metering.limits import model_name
+from langchain_context_budget.metering.servers import endpoint_of, is_ollama
 from langchain_context_budget.metering.text import Counter, Tokenizer, counter_from, counter_named
 
 __all__ = ["Estimate", "Meter", "Tokenizer"]
 
+_VENDORS = re.compile(r"https://[^/]+\.(?:openai|anthropic|azure|amazonaws|googleapis)\.com/")
 _SETTINGS = (
     "thinking",
     "reasoning",
@@ -167,7 +170,10 @@ class Meter:
     @cached_property
     def _vouched(self) -> bool:
         """Whether the model is what its name says. A self-hosted server answers to any name."""
-        return self._llm is None or not _is_self_hosted(self._llm)
+        if self._llm is None or is_ollama(self._llm):
+            return False
+        url = endpoint_of(self._llm)
+        return url is None or _VENDORS.match(url) is not None
 
     def _instruments(self) -> tuple[Counter, Anchors]:
         """The counter, and what was learned with it: a vocabulary that arrives late starts anew."""

@@ -9,7 +9,7 @@ from typing import Any
 from langchain_context_budget.metering.history import MAX_DEPTH
 
 MAX_NODES = 1_000_000
-_MAX_INLINED = 2_000
+_MAX_INLINED = 500_000
 _UNSHOWN = (
     "required",
     "additionalProperties",
@@ -54,6 +54,15 @@ def check_size(schema: object) -> None:
         if not level:
             return
     raise ValueError(f"A schema is nested more than {MAX_DEPTH} levels deep, or holds itself.")
+
+
+def check_references(schema: Schema) -> None:
+    """Refuse a schema that LangChain would never finish inlining.
+
+    Raises:
+        ValueError: If its references multiply beyond reason.
+    """
+    _TypeScript(schema).type_of(schema)
 
 
 def compact(value: object) -> str:
@@ -106,16 +115,18 @@ def typescript_tool(function: Schema) -> str:
     writer = _TypeScript(parameters if isinstance(parameters, Mapping) else {})
     argument = ""
     if writer.resolve(writer.root).get("properties"):
-        argument = f"_: {_heading(writer.root)}{writer.type_of(writer.root)}"
-    text = f"{_comment(function.get('description'))}type {function.get('name')} = ({argument}) => any;\n\n"
-    # References that branch without end cannot be inlined by the provider either.
-    return text if writer.inlined <= _MAX_INLINED else compact(function)
+        try:
+            argument = f"_: {_heading(writer.root)}{writer.type_of(writer.root)}"
+        except ValueError:  # The provider cannot inline these references either.
+            return compact(function)
+    signature = f"type {function.get('name')} = ({argument}) => any;"
+    return f"{_comment(function.get('description'))}{signature}\n\n"
 
 
 class _TypeScript:
     def __init__(self, root: Schema) -> None:
         self.root = root
-        self.inlined = 0
+        self._inlined = 0
         self._open: list[int] = []
 
     def resolve(self, schema: object) -> Schema:
@@ -130,10 +141,14 @@ class _TypeScript:
 
     def type_of(self, node: object) -> str:
         schema = self.resolve(node)
-        self.inlined += schema is not node
-        if len(self._open) > MAX_DEPTH:
-            self.inlined += _MAX_INLINED
-        if id(schema) in self._open or self.inlined > _MAX_INLINED:
+        if schema is not node:
+            self._inlined += len(compact(schema))
+        if len(self._open) > MAX_DEPTH or self._inlined > _MAX_INLINED:
+            raise ValueError(
+                f"A schema's references go more than {MAX_DEPTH} levels deep, or expand to more "
+                f"than {_MAX_INLINED:,} characters."
+            )
+        if id(schema) in self._open:
             return "any"
         self._open.append(id(schema))
         text = self._written(schema)
@@ -156,7 +171,8 @@ class _TypeScript:
             )
         if kind == "array":
             return self.type_of(schema.get("items")) + "[]"
-        if isinstance(properties := schema.get("properties"), Mapping) and properties:
+        properties = schema.get("properties")
+        if kind in ("object", None) and isinstance(properties, Mapping) and properties:
             listed = schema.get("required")
             required = set(map(str, listed)) if isinstance(listed, list) else set()
             fields = (

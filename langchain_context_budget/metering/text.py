@@ -80,13 +80,15 @@ class Counter:
         name: What a reading says that it was counted with.
         encode: Gives the ids of a text, or their number. `None` estimates.
         detailed: Whether to measure the kinds by which another tokenizer would differ.
-        source: The id of the user's tokenizer, which `encode` keeps alive.
+        source: The id of the user's tokenizer, if it is one.
+        tokenizer: That tokenizer, held so that no other can take its id.
     """
 
     name: str
     encode: Callable[[str], Any] | None = field(default=None, compare=False)
     detailed: bool = True
     source: int = 0
+    tokenizer: Tokenizer = field(default=None, compare=False)
 
     def measure(self, text: str) -> Kinds:
         """The make-up of any string, in time that grows no faster than its length."""
@@ -153,7 +155,9 @@ def counter_from(tokenizer: Tokenizer) -> Counter:
         # Tokenizers written in Rust refuse lone surrogates.
         return encode(text if text.isascii() else text.encode("utf-8", "replace").decode())
 
-    return Counter("your tokenizer", encode_any, detailed=False, source=id(tokenizer))
+    return Counter(
+        "your tokenizer", encode_any, detailed=False, source=id(tokenizer), tokenizer=tokenizer
+    )
 
 
 def counter_named(vocabulary: str, *, detailed: bool) -> Counter:
@@ -200,7 +204,7 @@ def _encoder_of(tokenizer: Tokenizer) -> Callable[[str], Any]:
     if library in ("tokenizers", "transformers"):
         # From tokenizers 1.0, only a compiled tokenizer encodes.
         compiled = tokenizer if hasattr(tokenizer, "encode") else tokenizer.compile()  # type: ignore[union-attr]
-        return partial(compiled.encode, add_special_tokens=False)  # type: ignore[union-attr]
+        return partial(compiled.encode, add_special_tokens=False)
     encode = getattr(tokenizer, "encode", tokenizer)
     if isinstance(tokenizer, str) or not callable(encode):
         raise TypeError(

@@ -20,13 +20,14 @@ from xxhash import xxh3_128_intdigest
 from langchain_context_budget.metering.families import Family
 from langchain_context_budget.metering.history import hash_of
 from langchain_context_budget.metering.kinds import NOTHING, Kinds
-from langchain_context_budget.metering.schemas import check_size, compact
+from langchain_context_budget.metering.schemas import check_references, check_size, compact
 from langchain_context_budget.metering.text import Counter
 
 _FORMATS = ("response_format", "text_format", "text", "output_config", "output_format", "format")
 _GEMINI_FORMATS = ("response_json_schema", "response_schema")
 _PROMPTS = ("system", "instructions", "system_instruction", "documents")
 _NESTS = ("toolConfig", "tool_config", "generation_config", "extra_body")
+_SCHEMA_KEYS = ("properties", "items", "enum", "anyOf", "oneOf", "allOf", "$ref")
 _WRAPPERS = ("format", "textFormat", "structure", "json_schema", "jsonSchema")
 
 # A provider's own tools carry definitions that we never see. Anthropic publishes these sizes.
@@ -51,7 +52,7 @@ class Part:
 
 
 _FREE = Part("", NOTHING, 0)
-# OpenAI's pro mode adds a prompt of its own and reads ours several times, so it is unsure as reasoning is.
+# OpenAI's pro mode adds hidden work of its own, whose size is as unsure as reasoning's.
 _PRO_MODE = Part("pro", Kinds(reasoning=1_600), 0, hosted=True)
 
 
@@ -118,13 +119,15 @@ class Keywords:
         if isinstance(tool, BaseModel) and not isinstance(tool, BaseTool):
             tool = tool.model_dump(mode="json", exclude_none=True)  # Google's `Tool`
         check_size(tool.args_schema if isinstance(tool, BaseTool) else tool)
+        if isinstance(tool, BaseTool) and isinstance(tool.args_schema, dict):
+            check_references(tool.args_schema)
         if not isinstance(tool, Mapping):
             tool = convert_to_openai_tool(tool)
+        if tool.get("defer_loading") or "cachePoint" in tool:
+            return _FREE
         if functions := list(_functions_in(tool)):
             text = "".join(map(self._family.write_tool, functions))
             return self._schema(text, self._family.tool * len(functions), len(compact(tool)))
-        if "cachePoint" in tool:
-            return _FREE
         kind, text = str(tool.get("type")), compact(tool)
         known = next((size for name, size in _BUILT_IN.items() if kind.startswith(name)), None)
         kinds = self._counter.measure(text)._replace(framing=known or _OTHER_BUILT_IN)
@@ -142,7 +145,7 @@ class Keywords:
         if not isinstance(value, Mapping) or self._family.write_format is None:
             return _FREE
         schema = value.get("schema", value)
-        if isinstance(schema, Mapping) and schema.keys() <= {"type", "effort", "verbosity"}:
+        if isinstance(schema, Mapping) and schema.keys().isdisjoint(_SCHEMA_KEYS):
             return _FREE  # A mode, such as `json_object`, and no schema.
         text = self._family.write_format(schema)
         if schema is not value:

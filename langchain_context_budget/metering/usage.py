@@ -26,6 +26,7 @@ _HOSTED_MARKS = (
 
 # No real tokenizer is beyond these, and neither is a provider that counts characters or words.
 _LEAST_A_TOKEN, _LEAST_A_CHARACTER = 0.6, 0.15
+_MOST_IN_A_TEMPLATE = 1_000
 _MOST = Kinds(
     tokens=2.5,
     rare=1,
@@ -35,7 +36,6 @@ _MOST = Kinds(
     foreign=1,
     schema=1,
     framing=2,
-    requests=1_000,
     messages=20,
     calls=60,
     images=4,
@@ -70,7 +70,7 @@ def least(kinds: Kinds) -> float:
 
 def most(kinds: Kinds) -> float:
     """The most tokens that any provider could count for this content."""
-    return kinds.dot(_MOST)
+    return _MOST_IN_A_TEMPLATE + _MOST.dot(map(abs, kinds))
 
 
 def _spans_other_prompts(reply: AIMessage) -> bool:

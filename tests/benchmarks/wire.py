@@ -25,7 +25,7 @@ def client(provider, api, model, vertex):
     if provider == "anthropic":
         return ChatAnthropic(model=model, api_key="unused", base_url="https://api.anthropic.com")
     if provider == "google":
-        # A client for Vertex AI would look for credentials as it is built, so the flag is set after.
+        # A Vertex AI client looks for credentials as it is built, so the flag is set after.
         llm = ChatGoogleGenerativeAI(model=model, api_key="unused", vertexai=False)
         return llm.model_copy(update={"vertexai": vertex})
     return ChatOpenAI(
