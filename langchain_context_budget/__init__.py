@@ -1,5 +1,6 @@
 """Keep long LangChain and LangGraph conversations inside the context window."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from langchain_context_budget import testing
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from langchain_context_budget.middleware import (
         ContextBudgetMiddleware as ContextBudgetMiddleware,
     )
+    from langchain_context_budget.reporting.log import CompactionLog
+    from langchain_context_budget.reporting.replay import replay
 
 # The middleware is left out, so that `import *` works without the `langchain` extra.
 __all__ = [
@@ -26,6 +29,7 @@ __all__ = [
     "BudgetState",
     "BudgetedChatModel",
     "Compaction",
+    "CompactionLog",
     "CompactionNode",
     "Reading",
     "aforget",
@@ -33,12 +37,17 @@ __all__ = [
     "forget",
     "pin",
     "recall_tool",
+    "replay",
     "testing",
     "view",
 ]
 
+_REPORTING = {"CompactionLog": "log", "replay": "replay"}
+
 
 def __getattr__(name: str) -> Any:
+    if name in _REPORTING:
+        return getattr(import_module(f"{__name__}.reporting.{_REPORTING[name]}"), name)
     if name != "ContextBudgetMiddleware":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:

@@ -66,6 +66,14 @@ class Reading:
             f"reserved for the reply. Counted with: {self.counted_with}."
         )
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        from langchain_context_budget.reporting.pages import fragment
+
+        return fragment("reading", self)
+
 
 class BudgetExceededError(ContextOverflowError, ValueError):
     """The request cannot be made to fit, and was not sent.
