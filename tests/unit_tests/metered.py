@@ -11,23 +11,6 @@ from langchain_openai import ChatOpenAI
 from langchain_context_budget import Budget, BudgetedChatModel
 
 SENTENCE = "the order was sent on time but a customer asked us to change its address again"
-    "the",
-    "order",
-    "was",
-    "sent",
-    "on",
-    "time",
-    "but",
-    "a",
-    "customer",
-    "asked",
-    "us",
-    "to",
-    "change",
-    "its",
-    "address",
-    "again",
-]
 CHINESE = "请把这份订单改到新的地址并且告诉客户预计到达时间我们会尽快处理"
 
 
