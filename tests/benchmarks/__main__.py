@@ -1,6 +1,7 @@
 """Measure the package beside its peers, and print Markdown tables."""
 
 import argparse
+import warnings
 from importlib import import_module
 from pathlib import Path
 
@@ -29,6 +30,7 @@ def main(arguments=None):
     if missing := [name for name in options.contenders if not installed(name)]:
         print(f"Not installed: {', '.join(missing)}.")
     options.contenders = [name for name in options.contenders if name not in missing]
+    warnings.filterwarnings("ignore", module="langmem")
     for section in options.sections or SECTIONS:
         import_module(f"tests.benchmarks.{section}").run(options)
 

@@ -17,6 +17,7 @@ from langchain_core.messages.utils import count_tokens_approximately
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import StructuredTool
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.store.memory import InMemoryStore
 
 import langchain_context_budget as ours
@@ -34,6 +35,7 @@ class Setting:
         system: The system message, in a list that may be empty.
         fixed: The tokens of those two.
         count: The counter of messages for peers that take one.
+        result: What every tool runs. Without it a graph ends after one model call.
         outer: Middleware that an agent gets ahead of the contender's.
     """
 
@@ -44,6 +46,7 @@ class Setting:
     system: Any = ()
     fixed: int = 0
     count: Callable = count_tokens_approximately
+    result: Callable | None = None
     outer: Any = ()
     checkpointer: Any = None
     store: Any = None
@@ -56,13 +59,22 @@ class Setting:
         """A share of the room that the system prompt, the tools and the reply leave."""
         return max(int(fraction * (self.window - REPLY - self.fixed)), 1)
 
-    def bound(self, model):
-        return model.bind_tools(self.tools) if self.tools else model
+    def runnable_tools(self):
+        return [
+            StructuredTool(
+                name=f["name"],
+                description=f.get("description", ""),
+                args_schema=f["parameters"],
+                func=self.result,
+            )
+            for f in (tool["function"] for tool in self.tools)
+        ]
 
 
 def graph(s, *, model=None, before=None, state=MessagesState, view=lambda state: state["messages"]):
-    """A graph that makes one model call, with an optional node ahead of it."""
-    llm = s.bound(model or s.model)
+    """A plain graph, with an optional node ahead of the model's."""
+    llm = model or s.model
+    llm = llm.bind_tools(s.tools) if s.tools else llm
 
     def call(state):
         return {"messages": [llm.invoke([*s.system, *view(state)])]}
@@ -72,20 +84,16 @@ def graph(s, *, model=None, before=None, state=MessagesState, view=lambda state:
 
     nodes = [*([("before", before)] if before else []), ("model", RunnableLambda(call, acall))]
     builder = StateGraph(state).add_sequence(nodes).add_edge(START, nodes[0][0])
+    if s.result:
+        builder.add_node("tools", ToolNode(s.runnable_tools())).add_edge("tools", nodes[0][0])
+        builder.add_conditional_edges("model", tools_condition)
     return builder.compile(checkpointer=s.checkpointer, store=s.store)
 
 
 def agent(s, *middleware):
-    functions = [tool["function"] for tool in s.tools]
-    tools = [
-        StructuredTool(
-            name=f["name"], description=f.get("description", ""), args_schema=f["parameters"]
-        )
-        for f in functions
-    ]
     return create_agent(
         s.model,
-        tools,
+        s.runnable_tools(),
         system_prompt=next(iter(s.system), None),
         middleware=[*s.outer, *middleware],
         checkpointer=s.checkpointer,

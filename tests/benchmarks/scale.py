@@ -1,0 +1,100 @@
+"""How each feature's time grows with its input, then the limits and the footprint."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from langchain_core.messages import AIMessage, convert_to_openai_messages
+
+from langchain_context_budget import Budget, BudgetedChatModel, recall_tool
+from langchain_context_budget.reporting.replay import replay
+from langchain_context_budget.reporting.transcripts import read_transcripts
+from langchain_context_budget.testing import ScriptedChatModel
+from tests.benchmarks import limits
+from tests.benchmarks.contenders import ENTRY_POINTS, OURS, agent
+from tests.benchmarks.speed import timing
+from tests.benchmarks.synthetic import history, prose, setting
+from tests.benchmarks.tables import table
+
+WINDOW = 16_000
+
+
+def run(options):
+    print("\n## Scale")
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [growth(*feature) for feature in features(Path(folder))]
+    table("A usual size and ten times that, best of three, milliseconds", rows)
+    table(
+        "Importing, best of three",
+        [*map(import_time, ("langgraph.prebuilt", "langchain_context_budget"))],
+    )
+    limits.run()
+
+
+def features(folder):
+    """Each feature's name, usual size, and a function from a size to the job to time."""
+    for name, build in ENTRY_POINTS.items():
+        yield f"{name}: messages compacted at once", 1_000, partial(_at_once, build)
+        yield f"{name}: steps of a tool loop", 100, partial(_loop, build)
+    yield "bare agent: steps of a tool loop", 100, partial(_loop, agent)
+    yield "extractive digest: messages", 1_000, partial(_at_once, OURS["wrapper-extractive"])
+    yield "streaming: tokens in the reply", 1_000, _streaming
+    yield "recall: messages searched", 1_000, _recall
+    yield "replay: messages", 200, lambda n: partial(replay, history(n), WINDOW, progress=False)
+    yield "reading a transcript: messages", 1_000, partial(_reading, folder)
+
+
+def growth(feature, size, prepare):
+    usual, tenfold = (_best(prepare, n) for n in (size, size * 10))
+    return {
+        "Feature": feature,
+        "Size": size,
+        "Usual": usual,
+        "Tenfold": tenfold,
+        "Growth": tenfold / usual,
+    }
+
+
+def _best(prepare, size):
+    samples = []
+    for _ in range(3):
+        job = prepare(size)
+        with timing(samples):
+            job()
+    return min(samples)
+
+
+def _at_once(build, size):
+    return partial(build(setting(WINDOW)).invoke, {"messages": history(size)})
+
+
+def _loop(build, size):
+    loop = build(setting(WINDOW, size))
+    return partial(loop.invoke, {"messages": history(0)}, {"recursion_limit": 10 * size})
+
+
+def _streaming(size):
+    model = ScriptedChatModel(replies=[AIMessage(prose(size))])
+    llm, messages = BudgetedChatModel(model, budget=Budget(window=model.window)), history(10)
+    return lambda: list(llm.stream(messages))
+
+
+def _recall(size):
+    state = _at_once(OURS["middleware-extractive"], size)()
+    query = f"What was the cost of {state['messages'][2].text.split()[-1]}"
+    return partial(recall_tool().invoke, {"query": query, "state": state})
+
+
+def _reading(folder, size):
+    path = folder / "transcript.json"
+    path.write_text(json.dumps(convert_to_openai_messages(history(size))), "utf-8")
+    return partial(read_transcripts, path)
+
+
+def import_time(module):
+    code = f"import time; t = time.process_time(); import {module}; print(time.process_time() - t)"
+    seconds = (float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
+    return {"Module": module, "Milliseconds": min(seconds) * 1000}
