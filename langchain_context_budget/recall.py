@@ -8,6 +8,7 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.prebuilt import InjectedState
+from pydantic import BeforeValidator
 
 from langchain_context_budget.compaction import originals
 from langchain_context_budget.compaction.documents import documents_in
@@ -41,6 +42,9 @@ _LONGEST_QUERY = 1_000
 _REF = re.compile(r"(?:ref=)?(.*?)(?:@(\d{1,12}))?", re.DOTALL)
 _INCOMPLETE = "\n[Some earlier text could not be read from storage.]"
 
+_Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else str(value))]
+"""Models send null for the argument that they do not mean, and a number for an id of digits."""
+
 
 def recall_tool() -> BaseTool:
     """A tool with which the model reads shed text again, by `ref` or by `query`.
@@ -51,19 +55,18 @@ def recall_tool() -> BaseTool:
     """
     count = Meter(None).count
 
-    # Models that must fill in every argument send null for the one that they do not mean.
     def recall(
         config: RunnableConfig,
-        query: str | None = None,
-        ref: str | None = None,
+        query: _Text = "",
+        ref: _Text = "",
         state: Annotated[Any, InjectedState] = None,
     ) -> str:
-        return drive(_recall(state, config, query or "", ref or "", count))
+        return drive(_recall(state, config, query, ref, count))
 
     async def arecall(
-        config: RunnableConfig, query: str | None = None, ref: str | None = None, state: Any = None
+        config: RunnableConfig, query: str = "", ref: str = "", state: Any = None
     ) -> str:
-        return await adrive(_recall(state, config, query or "", ref or "", count))
+        return await adrive(_recall(state, config, query, ref, count))
 
     return StructuredTool.from_function(
         recall, arecall, RECALL, RECALL_DESCRIPTION, metadata={"readOnlyHint": True}

@@ -88,9 +88,10 @@ def _exact(query: str, sources: Sequence[Source], size: int) -> list[_Span]:
     """
     holders = [at for at, source in enumerate(sources) if query in source.text]
     holders = sorted(holders[:1] + holders[:0:-1], key=lambda at: sources[at].in_view)
-    # The lookbehind comes last so that the scan can skip ahead to the literal.
+    # Not as part of a longer word, unless that is only an escape such as JSON's \n. Looking behind
+    # comes last so that the scan can skip ahead to the literal.
     literal = re.escape(query)
-    whole = re.compile(rf"{literal}(?!\w)(?<!\w{literal})", re.ASCII)
+    whole = re.compile(rf"{literal}(?!\w)(?:(?<!\w{literal})|(?<=\\[nrt]{literal}))", re.ASCII)
     found = [
         [
             (at, match.start())
@@ -98,7 +99,7 @@ def _exact(query: str, sources: Sequence[Source], size: int) -> list[_Span]:
         ]
         for at in holders
     ]
-    if all(sources[at].in_view for places in found for at, _ in places):
+    if not any(found):
         found = [[(at, sources[at].text.find(query))] for at in holders]
     places = [*islice(filter(None, chain.from_iterable(zip_longest(*found))), _MOST_CANDIDATES)]
 
