@@ -6,7 +6,15 @@ import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 
 from langchain_context_budget import Budget, BudgetedChatModel
-from tests.integration_tests.threads import ENTRY_POINTS, TASK, chat, history, prose, read_page
+from tests.integration_tests.threads import (
+    CALLERS,
+    ENTRY_POINTS,
+    TASK,
+    chat,
+    history,
+    prose,
+    read_page,
+)
 from tests.support.providers import Anthropic, OpenAIResponses, Reply
 
 WINDOW = 5_000
@@ -70,6 +78,18 @@ def test_claude_keeps_the_thinking_that_came_after_a_compaction(serve, start):
         if f"Step {request.number - 1}:" not in json.dumps(request.body)
     ]
     assert 0 < len(without_the_latest) <= len(thread.records)
+
+
+@pytest.mark.parametrize("start", CALLERS)
+def test_claude_as_its_own_summarizer_keeps_its_thinking_valid(serve, start):
+    server = thoughtful(serve(Anthropic, WINDOW))
+    work = server.answer
+    server.answer = lambda r: work(r) if "tools" in r.body else Reply(prose(40), thinking="Sum up.")
+    llm = server.model(thinking={"type": "adaptive"})
+    thread = chat(start(llm, [read_page], budget=Budget(window=WINDOW), summarizer=None), 3)
+    runs = [record["summarizer"] for record in thread.records if record["summarizer"]]
+    assert {run["failure"] for run in runs} == {None}
+    assert not server.rejections
 
 
 @entry_points

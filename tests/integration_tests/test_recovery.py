@@ -8,6 +8,7 @@ from itertools import pairwise
 import openai
 import pytest
 from langchain_core.messages import HumanMessage
+from langchain_ollama import ChatOllama
 from PIL import Image
 
 from langchain_context_budget import Budget, BudgetedChatModel
@@ -193,6 +194,18 @@ def test_silent_truncation_is_surfaced(serve, start):
     with pytest.warns(RuntimeWarning, match="silently truncated"):
         reply = thread.say("Still there?")
     assert reply.response_metadata["input_truncated"]
+
+
+@pytest.mark.parametrize("method", ["invoke", "stream"])
+def test_ollama_dropping_the_oldest_messages_is_surfaced(serve, method):
+    server = serve(OpenAIChat)
+    said = {"message": {"role": "assistant", "content": "What order?"}, "eval_count": 3}
+    server.pages["/api/chat"] = said | {"done": True, "prompt_eval_count": 2_000}
+    ollama = ChatOllama(model="llama3.2", base_url=server.url)
+    llm = BudgetedChatModel(ollama, budget=Budget(window=128_000))
+    with pytest.warns(RuntimeWarning, match="num_ctx"):
+        parts = list(llm.stream(history(40))) if method == "stream" else [llm.invoke(history(40))]
+    assert any(part.response_metadata.get("input_truncated") for part in parts)
 
 
 @pytest.mark.parametrize("start", ENTRY_POINTS)
