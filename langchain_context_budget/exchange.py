@@ -103,11 +103,7 @@ class Exchange:
 
     def _opening(self, record: Compaction | None) -> Draft:
         """A history that has been edited since its compaction may no longer need it."""
-        if (
-            record
-            and record["view"]
-            and record["view"]["tip"] not in self.request.history.positions
-        ):
+        if record and record["view"] and record["view"]["tip"] not in self.request.history:
             whole = self.policy.draft(self.request)
             if whole.easy:
                 return whole

@@ -44,7 +44,7 @@ def unwrap(runnable: object) -> Unwrapped | None:
 
 def renamed(llm: BaseChatModel, name: str) -> BaseChatModel:
     """A copy of a client that stands for another of its provider's models."""
-    fields = {field: name for field in ("model_name", "model") if field in type(llm).model_fields}
+    fields = dict.fromkeys(type(llm).model_fields.keys() & {"model_name", "model"}, name)
     if all(getattr(llm, field) == name for field in fields):
         return llm
     other = llm.model_copy(update=fields)

@@ -49,7 +49,7 @@ class ScriptedChatModel(BaseChatModel):
     model_name: str = "scripted"
     requests: list[list[BaseMessage]] = Field(default_factory=list, repr=False)
     rejected: list[list[BaseMessage]] = Field(default_factory=list, repr=False)
-    custom_get_token_ids: Callable[[str], list[int]] | None = Field(tokenize, exclude=True)
+    custom_get_token_ids: Callable[[str], list[int]] | None = Field(default=tokenize, exclude=True)
 
     @property
     def _llm_type(self) -> str:

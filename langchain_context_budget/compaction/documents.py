@@ -52,9 +52,16 @@ class Found:
         return _ref(self.text)
 
 
+def may_hold_documents(message: BaseMessage) -> bool:
+    """A quick test, which most messages fail."""
+    content = message.content
+    plain = isinstance(content, str) and vars(message).get("artifact") is None
+    return not plain or _OPENING in content
+
+
 def documents_in(message: BaseMessage) -> list[Found]:
     """The documents of one message, in order. An assistant's quotations of them do not count."""
-    if message.type in ("ai", "AIMessageChunk"):
+    if message.type in ("ai", "AIMessageChunk") or not may_hold_documents(message):
         return []
     return [*_blocks(message.content, ["content"])] or [*_marked(message)] or [*_retrieved(message)]
 

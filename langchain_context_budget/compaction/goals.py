@@ -11,6 +11,7 @@ from langchain_context_budget.compaction.view import View
 
 _LOW_WATER = 0.5
 _LEAST_GAIN = 0.25
+_WORTH_STARTING = 0.95
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Goals:
         free: The room above the floor, less margins. Negative if the floor does not fit.
         high: The trigger, taken as a share of the free room. What is new is cut no further.
         low: The low-water mark. Shedding deeply makes compactions, and cache misses, rare.
+        start: A request that fits and is under this is left alone, even if a large floor has put
+            it over the trigger.
         least_gain: A request that fits is not compacted for less.
         digest: The sizes of the digest's parts.
     """
@@ -30,6 +33,7 @@ class Goals:
     free: int
     high: int
     low: int
+    start: int
     least_gain: int
     digest: Sizes
 
@@ -50,7 +54,8 @@ class Goals:
         passing = draft.cost([latest]) if latest and latest != draft.outline.task else 0
         digest = Sizes.of(span + passing, budget.digest_words).within(free * 3 // 5)
         high, low = least.tokens + span, least.tokens + int(span * _LOW_WATER)
-        return cls(least.tokens, free, high, low, int(span * _LEAST_GAIN), digest)
+        start = least.tokens + int(span * _WORTH_STARTING)
+        return cls(least.tokens, free, high, low, start, int(span * _LEAST_GAIN), digest)
 
 
 def folded(draft: Draft, start: int, text: str | None = None, weights: str = "") -> View:

@@ -81,11 +81,7 @@ class Policy:
         optional = draft.fits and not reason
         steps = ("turns",) if reason == "requested" and draft.fits else draft.gauge.budget.steps
         goals = Goals.of(draft) if steps else None
-        if (
-            not goals
-            or goals.free < 0
-            or (optional and draft.tokens - goals.low < goals.least_gain)
-        ):
+        if not goals or goals.free < 0 or (optional and draft.tokens < goals.start):
             return _unchanged(draft)
         actions: dict[str, Callable[[Draft, Goals], Shed | Flow[Shed | None] | None]] = {
             "media": shed_media,
@@ -130,9 +126,7 @@ class Policies:
 
     def __init__(self, budget: Budget | None, summarizer: SummarizerLike | None) -> None:
         if not isinstance(budget, Budget | None):
-            raise TypeError(
-                f"budget must be a Budget, as in Budget(window=32_000), not {budget!r}."
-            )
+            raise TypeError(f"budget must be a Budget, as in Budget(window=8_000), not {budget!r}.")
         self._budget, self._summarizer = budget, resolve(summarizer)
         self._known: LRUCache[tuple[int, str | None], tuple[object, Policy]] = LRUCache(32)
         self._lock = threading.Lock()

@@ -97,15 +97,6 @@ def head(text: str, tokens: int, count: Count) -> str:
     return text
 
 
-def pieces(text: str, tokens: int, count: Count) -> Iterator[str]:
-    """Consecutive parts of a text, each of at most `tokens`, that join to give all of it."""
-    start = 0
-    while start < len(text):
-        piece = head(text[start : start + tokens * 6], tokens, count) or text[start]
-        yield piece
-        start += len(piece)
-
-
 def quoter(*tags: str) -> Callable[[str], str]:
     """A function that makes text safe to put between these tags, whatever it imitates."""
     pattern = re.compile(rf"<(?=\s{{0,8}}/?\s{{0,8}}(?:{'|'.join(tags)})\b)", re.IGNORECASE)

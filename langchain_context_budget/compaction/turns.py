@@ -21,13 +21,18 @@ from langchain_core.messages import (
     convert_to_messages,
 )
 
-from langchain_context_budget.compaction.documents import documents_in, words_around
+from langchain_context_budget.compaction.documents import (
+    documents_in,
+    may_hold_documents,
+    words_around,
+)
 from langchain_context_budget.compaction.marks import marks_of
 from langchain_context_budget.compaction.text import content_text
 from langchain_context_budget.metering.history import History
 
 Role = Literal["system", "user", "assistant", "tool"]
 
+_SPEAKERS: dict[str, Role] = {"ai": "assistant", "tool": "tool", "human": "user"}
 _ROLES: dict[str | None, Role] = {
     "system": "system",
     "developer": "system",
@@ -38,6 +43,8 @@ _ROLES: dict[str | None, Role] = {
 
 def role_of(message: BaseMessage) -> Role:
     """Who speaks. Anthropic's tool results, which come in a user message, count as a tool's."""
+    if isinstance(message.content, str) and message.type in _SPEAKERS:
+        return _SPEAKERS[message.type]
     if isinstance(message, AIMessage):
         return "assistant"
     if isinstance(message, ToolMessage | FunctionMessage):
@@ -113,25 +120,13 @@ class Outline:
     @classmethod
     def of(cls, history: History) -> Outline:
         """Outline a history, looking only at the messages that are new in it."""
-        columns = history.derived.get("roles", []), history.derived.get("traits", [])
-        done = min(map(len, columns))
-        new = history.messages[done:]
-        roles = history.derived["roles"] = columns[0][:done] + [role_of(m) for m in new]
-        traits = history.derived["traits"] = columns[1][:done] + [traits_of(m) for m in new]
-        places = range(len(history))
-
-        def speaks(at: int) -> bool:
-            if roles[at] == "user" and not traits[at]:
-                return True
-            return history.messages[at].type != "tool" and bool(user_words(history.messages[at]))
-
-        spoken = [*compress(places, map("assistant".__ne__, roles))]
-        return cls(
-            roles,
-            {at: traits[at] for at in compress(places, traits)},
-            next(filter(speaks, spoken), None),
-            next(filter(speaks, reversed(spoken)), None),
-        )
+        roles = history.column("roles", role_of)
+        traits = history.column("traits", traits_of)
+        speaks = history.column("speaks", _speaks)
+        task = latest = None
+        if True in speaks:
+            task, latest = speaks.index(True), len(speaks) - 1 - speaks[::-1].index(True)
+        return cls(roles, {at: traits[at] for at in compress(count(), traits)}, task, latest)
 
     @cached_property
     def turns(self) -> list[range]:
@@ -182,6 +177,9 @@ class Outline:
 def traits_of(message: BaseMessage) -> Traits | None:
     """A message's traits, or `None` if it is an ordinary one."""
     marks = marks_of(message)
+    plain = isinstance(message.content, str) and not marks and message.type in _SPEAKERS
+    if plain and not may_hold_documents(message):
+        return None
     compactions = [block for block in blocks_of(message) if block.get("type") == "compaction"]
     size = sum(len(found.text) for found in documents_in(message))
     traits = Traits(
@@ -191,3 +189,10 @@ def traits_of(message: BaseMessage) -> Traits | None:
         documents=size and min(size / len(content_text(message.content)), 1),
     )
     return traits if any(traits) else None
+
+
+def _speaks(message: BaseMessage) -> bool:
+    """A user's message counts even if it is empty, but not if it is only documents."""
+    if message.type in ("ai", "tool"):
+        return False
+    return bool(user_words(message)) or (role_of(message) == "user" and not traits_of(message))

@@ -41,7 +41,7 @@ _PHRASE = re.compile(
 )
 _NAME = re.compile(r"(?<=[a-z,] )(?:\d{1,5} )?[A-Z][a-z]{1,20}(?: [A-Z][a-z]{1,20}){1,3}")
 _SPEAKS_FOR_ITSELF = re.compile(r"https?:|[~/]|[\w.+-]+@|[A-Za-z_][A-Za-z_./-]*\d?[A-Za-z_./-]*$")
-_LABEL = re.compile(r"([^\W\d][\w-]*(?: [^\W\d][\w-]*){0,2})[\"'`*\s:：=\[(]{0,6}$")
+_LABEL = re.compile(r"\b([^\W\d][\w-]*(?: [\w-]+){0,2})[\"'`*\s:：=\[(]{0,6}$")
 
 
 @dataclass(frozen=True)

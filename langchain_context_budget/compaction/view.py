@@ -72,10 +72,10 @@ class View:
         """The messages to send, and where each stands in `history`, if it does."""
         messages: list[BaseMessage] = []
         origins: list[int | None] = []
-        start = history.positions[self.cut] + 1 if self.cut else 0
+        start = history.position(self.cut) + 1 if self.cut else 0
         if self.cut:
-            head = [history.positions[name] for name in self.head]
-            held = [history.positions[name] for name in self.held]
+            head = [*map(history.position, self.head)]
+            held = [*map(history.position, self.held)]
             front = [*head, None, *held, *range(start, len(history))[:1]]
             messages, origins = self._bridged(history, front)
             start += 1
@@ -84,7 +84,7 @@ class View:
         if self.edits:
             shown = dict(zip(origins, range(len(origins)), strict=True))
             for name in self.edits:
-                if (origin := history.positions.get(name, -1)) in shown:
+                if name in history and (origin := history.position(name)) in shown:
                     at = shown[origin]
                     messages[at] = self._edited(messages[at], name, history.keys[origin])
         return messages, origins
@@ -142,9 +142,9 @@ def in_force(records: Sequence[Compaction], history: History, scope: int = 0) ->
         stored = record["view"]
         if (
             stored
-            and stored["basis"] in history.positions
+            and stored["basis"] in history
             and (stored["scope"] >= scope or record["reason"] == "requested")
-            and (stored["tip"] in history.positions or _shows_latest(stored, history))
+            and (stored["tip"] in history or _shows_latest(stored, history))
         ):
             return record
     return None
@@ -152,7 +152,7 @@ def in_force(records: Sequence[Compaction], history: History, scope: int = 0) ->
 
 def _shows_latest(stored: Mapping[str, Any], history: History) -> bool:
     """Deleting the newest messages can make a folded one the latest."""
-    cut = history.positions.get(stored["cut"], -1)
+    cut = history.position(stored["cut"]) if stored["cut"] else -1
     latest = Outline.of(history).latest
     kept = latest is None or history.chains[latest] in (*stored["head"], *stored["held"])
     return cut < len(history) - 1 and (kept or (latest or 0) > cut)

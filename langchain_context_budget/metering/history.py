@@ -10,70 +10,95 @@ from __future__ import annotations
 import json
 import operator
 import threading
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import chain, compress, count
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import compress, count
+from typing import Any, TypeVar
 
 from cachetools import LRUCache
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages import BaseMessage
 from xxhash import xxh3_128_hexdigest
+
+T = TypeVar("T")
 
 MARKS = "context_budget"
 """Our key in a message's `response_metadata`, the one field that no client sends."""
 
 MAX_DEPTH = 100
 _CACHE_BYTES = 64 * 2**20
-_BYTES_PER_MESSAGE = 1_500
+_BYTES_PER_MESSAGE = 2_500
+
+_to_json = json.JSONEncoder(default=repr, skipkeys=True).encode
 
 
-@dataclass(frozen=True, eq=False)
 class History:
     """Messages, with a name for each that depends on what it says and on whether it is pinned.
 
     Attributes:
         keys: Each message's content hash. Equal messages have equal keys, whatever their ids.
         chains: For each message, the hash of it and of all that precede it.
+        sizes: The characters in each.
         derived: Lists with one item a message, filled from the front by whoever owns the key.
             An item may depend on its message and on earlier ones. The items of an unchanged
             prefix are handed on to the next `History` of the same conversation.
     """
 
-    messages: Sequence[BaseMessage]
-    keys: list[str]
-    chains: list[str]
-    derived: dict[Hashable, list[Any]] = field(default_factory=dict)
+    def __init__(self, messages: Sequence[BaseMessage], known: _Known) -> None:
+        self.messages, self._places = messages, known.places
+        self.keys, self.chains, self.sizes = known.keys, known.chains, known.sizes
+        self.derived = known.derived
 
     @classmethod
     def of(cls, messages: Sequence[BaseMessage]) -> History:
         """Name `messages`, reusing the work done for the longest known prefix."""
-        known, shared = _recognize(messages)
-        if shared == len(messages) == len(known.keys):
-            return cls(messages, known.keys, known.chains, known.derived)
-        keys, chains = known.keys[:shared], known.chains[:shared]
-        fields, sizes = known.fields[:shared], known.sizes[:shared]
-        for message in messages[shared:]:
-            snapshot = _snapshot(message)
+        old, shared = _recognize(messages)
+        if shared == len(messages) == len(old.keys):
+            return cls(messages, old)
+        continues = shared >= len(old.keys) - 1
+        new = _Known(
+            _mark(messages),
+            old.fields[:shared],
+            old.sizes[:shared],
+            old.keys[:shared],
+            old.chains[:shared],
+            old.places
+            if continues and len(old.places) < 2 * shared
+            else dict(zip(old.chains[:shared], count())),
+            {owner: items[:shared] for owner, items in old.derived.copy().items()},
+        )
+        chain = new.chains[-1] if shared else ""
+        for at, message in enumerate(messages[shared:], shared):
+            new.fields.append(_snapshot(message))
             key, size = _hash(message)
-            keys.append(key)
-            chains.append(hash_of(chains[-1] + key if chains else key))
-            fields.append(snapshot)
-            sizes.append(size + _BYTES_PER_MESSAGE)
-        derived = {owner: items[:shared] for owner, items in known.derived.copy().items()}
-        if messages:
-            mark = _mark(messages, max(len(messages) - 2, 0))
-            outgrown = known.mark if shared >= len(known.keys) - 1 else None
-            _remember(_Known(mark, fields, sizes, keys, chains, derived), outgrown)
-        return cls(messages, keys, chains, derived)
+            new.keys.append(key)
+            new.sizes.append(size)
+            new.chains.append(chain := hash_of(chain + key))
+            new.places[chain] = at
+        with _lock:
+            _cache.pop(old.mark if continues else None, None)
+            with suppress(ValueError):  # Larger than the whole cache.
+                _cache[new.mark] = new
+        return cls(messages, new)
 
     def __len__(self) -> int:
         return len(self.keys)
 
-    @cached_property
-    def positions(self) -> dict[str, int]:
-        """Where each chain hash stands."""
-        return dict(zip(self.chains, range(len(self)), strict=True))
+    def __contains__(self, chain: str | None) -> bool:
+        # Branches of one conversation share the index, so an entry may be another branch's.
+        at = self._places.get(chain or "", len(self))
+        return at < len(self) and self.chains[at] == chain
+
+    def position(self, chain: str) -> int:
+        """Where a chain hash that is in this history stands."""
+        return self._places[chain]
+
+    def column(self, owner: str, derive: Callable[[BaseMessage], T]) -> list[T]:
+        """`derive` of each message, worked out only for those that are new."""
+        known = self.derived.get(owner, [])
+        if len(known) < len(self):
+            known = self.derived[owner] = [*known, *map(derive, self.messages[len(known) :])]
+        return known
 
 
 def hash_of(text: str) -> str:
@@ -99,16 +124,21 @@ class _Known:
     sizes: list[int]
     keys: list[str]
     chains: list[str]
+    places: dict[str, int]
     derived: dict[Hashable, list[Any]]
 
+    def weight(self) -> int:
+        return sum(self.sizes) + _BYTES_PER_MESSAGE * len(self.sizes)
 
-_cache: LRUCache[Hashable, _Known] = LRUCache(_CACHE_BYTES, lambda known: sum(known.sizes))
+
+_cache: LRUCache[Hashable, _Known] = LRUCache(_CACHE_BYTES, _Known.weight)
 _lock = threading.Lock()
 
 
-def _mark(messages: Sequence[BaseMessage], at: int) -> Hashable:
+def _mark(messages: Sequence[BaseMessage]) -> Hashable:
     """A cheap guess at which conversation this is. A wrong guess only costs time."""
-    return at, _hint(messages[0]), _hint(messages[at])
+    at = max(len(messages) - 2, 0)  # The last message is the likeliest to be replaced.
+    return (at, _hint(messages[0]), _hint(messages[at])) if messages else None
 
 
 def _hint(message: BaseMessage) -> int:
@@ -120,13 +150,14 @@ def _hint(message: BaseMessage) -> int:
 
 def _recognize(messages: Sequence[BaseMessage]) -> tuple[_Known, int]:
     """The last reading of this conversation, and how many of its messages still stand."""
+    first = _hint(messages[0]) if messages else 0
     for at in reversed(range(len(messages))):
-        mark = _mark(messages, at)
-        with _lock:
-            known = _cache.get(mark)
-        if known:
-            return known, _shared(known.fields, messages)
-    return _Known(None, [], [], [], [], {}), 0
+        if (mark := (at, first, _hint(messages[at]))) in _cache:
+            with _lock:
+                known = _cache.get(mark)
+            if known:
+                return known, _shared(known.fields, messages)
+    return _Known(None, [], [], [], [], {}, {}), 0
 
 
 def _shared(snapshots: list[dict[str, Any]], messages: Sequence[BaseMessage]) -> int:
@@ -137,13 +168,6 @@ def _shared(snapshots: list[dict[str, Any]], messages: Sequence[BaseMessage]) ->
     return min(len(snapshots), len(messages))
 
 
-def _remember(known: _Known, outgrown: Hashable) -> None:
-    with _lock:
-        _cache.pop(outgrown, None)
-        if sum(known.sizes) <= _CACHE_BYTES:
-            _cache[known.mark] = known
-
-
 class _Unread:
     """Stands for a value that no provider is sent, which may be huge or refuse comparison."""
 
@@ -152,39 +176,36 @@ class _Unread:
 
 
 def _snapshot(message: BaseMessage) -> dict[str, Any]:
-    return {
-        name: _Unread() if name == "artifact" and value is not None else _copy(value, MAX_DEPTH)
-        for name, value in vars(message).items()
-    }
+    fields = vars(message)
+    unread = fields.get("artifact") is not None
+    snapshot: dict[str, Any] = _copy(fields | {"artifact": _Unread()} if unread else fields)
+    return snapshot
 
 
-def _copy(value: Any, depth: int) -> Any:
+def _copy(value: Any, depth: int = MAX_DEPTH) -> Any:
     """Copy the containers and share the strings, which then compare by identity."""
-    if not isinstance(value, dict | list):
-        return value
     if not depth:
         raise ValueError(f"A message is nested more than {MAX_DEPTH} levels deep, or holds itself.")
-    if isinstance(value, list):
-        return [_copy(item, depth - 1) for item in value]
-    return {name: _copy(item, depth - 1) for name, item in value.items()}
+    copy = value.copy()
+    for place, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(item, (dict, list)):
+            copy[place] = _copy(item, depth - 1) if item else item.copy()
+    return copy
 
 
 def _hash(message: BaseMessage) -> tuple[str, int]:
     """The key of a message, and its length in characters."""
-    kind, content = message.type, message.content
-    pinned = message.response_metadata.get(MARKS, {}).get("pinned")
-    rest: list[Any] = [message.name, vars(message).get("role"), pinned]
-    if isinstance(message, AIMessage):
+    fields = vars(message)
+    kind, content, marks = message.type, message.content, message.response_metadata.get(MARKS)
+    parts = [fields.get("role"), message.name, fields.get("tool_call_id")]
+    if "tool_calls" in fields:
         kind = "ai"  # A streamed reply comes back from a checkpoint as a plain message.
-        calls = chain(message.tool_calls, message.invalid_tool_calls)
-        rest += [(call.get("id"), call.get("name"), call.get("args")) for call in calls]
-    elif isinstance(message, ToolMessage):
-        rest.append(message.tool_call_id)
+        for call in fields["tool_calls"] + fields["invalid_tool_calls"]:
+            parts += call.get("id"), call.get("name"), _to_json(call.get("args"))
     if not isinstance(content, str):
-        rest.append([_without_cache_marker(block) for block in content])
-        content = ""
-    tail = json.dumps(rest, default=repr, skipkeys=True) if any(rest) else ""
-    text = f"{kind}\0{tail}\0{content}"
+        kind, content = f"{kind} blocks", _to_json([*map(_without_cache_marker, content)])
+    pin = "pinned" if marks and marks.get("pinned") else ""
+    text = "\0".join([kind, pin, *filter(None, parts), content])
     return hash_of(text), len(text)
 
 

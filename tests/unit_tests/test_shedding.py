@@ -146,7 +146,7 @@ def test_pins_stay_with_their_turns(entry):
     thread = started(entry)
     call, result = step("The key is K-41.")
     thread.send(call, pin(result))
-    thread.send(pin(AIMessage("I promise a refund.")), pin(("user", "Write in French.")))
+    thread.send(pin(AIMessage("I promise a refund.")), pin(HumanMessage("Write in French.")))
     sent = until_compacted(thread, chat)
     assert sent[2:6] == thread.transcript[2:6]
     assert digests(sent)

@@ -1,9 +1,10 @@
 """Remove the provider state that an edit has made stale.
 
 Claude signs each thinking block over all that precedes it, so every block from before an edit must
-go; blocks written afterwards stay. With `use_previous_response_id`, the client sends only what
-follows the last reply that has an id, so those ids must go for the edit to arrive at all. OpenAI's
-reasoning items and Gemini's signatures hold for their own turn, and are left alone.
+go; blocks written afterwards stay. With `use_previous_response_id`, or Gemini's
+`use_previous_interaction_id`, the client sends only what follows the last reply that has an id, so
+those ids must go for the edit to arrive at all. OpenAI's reasoning items and Gemini's signatures
+hold for their own turn, and are left alone.
 """
 
 from __future__ import annotations
@@ -20,7 +21,9 @@ from langchain_context_budget.compaction.turns import blocks_of
 
 def drop_stale_reasoning(draft: Draft) -> Shed | None:
     """Make an edited draft one that its provider accepts."""
-    chained = getattr(draft.gauge.llm, "use_previous_response_id", False)
+    fields = vars(draft.gauge.llm)
+    settings = {**fields, **(fields.get("model_kwargs") or {}), **draft.request.kwargs}
+    chained = any(map(settings.get, ("use_previous_response_id", "use_previous_interaction_id")))
     splices = {
         at: stale
         for at, message in enumerate(draft.messages)
@@ -30,9 +33,9 @@ def drop_stale_reasoning(draft: Draft) -> Shed | None:
 
 
 def _stale(message: AIMessage, chained: bool) -> Iterator[Splice]:
-    response = message.response_metadata.get("id")
-    if chained and response:
-        yield Splice(["response_metadata", "id"], 0, len(response), "")
+    for name in ("id", "interaction_id") if chained else ():
+        if link := message.response_metadata.get(name):
+            yield Splice(["response_metadata", name], 0, len(link), "")
     provider = str(message.response_metadata.get("model_provider"))
     if provider.startswith(("google", "openai")):
         return
