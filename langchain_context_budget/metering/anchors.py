@@ -12,6 +12,7 @@ from cachetools import LRUCache
 
 from langchain_context_budget.metering import usage
 from langchain_context_budget.metering.calibration import Calibration
+from langchain_context_budget.metering.history import History
 from langchain_context_budget.metering.kinds import NOTHING, Kinds
 from langchain_context_budget.metering.ledger import Row
 
@@ -45,6 +46,7 @@ class Request:
         length: The number of those messages.
         kinds: Its make-up.
         anchor: The longest prefix that was measured.
+        newest: The latest reply and what follows it, which the request before did not hold.
         hosted: Whether it offers tools that the provider runs itself.
     """
 
@@ -54,6 +56,7 @@ class Request:
     length: int
     kinds: Kinds
     anchor: Measured | None
+    newest: Kinds
     hosted: bool
 
 
@@ -76,22 +79,22 @@ class Anchors:
         self._lock = threading.Lock()
 
     def locate(
-        self, name: str, head: Kinds, chains: list[str], rows: list[Row], hosted: bool
+        self, name: str, head: Kinds, history: History, rows: list[Row], hosted: bool
     ) -> Request:
         """Place a request whose system messages and keywords are called `name` and hold `head`."""
         if not rows:
-            return Request(self, (name, ""), (name, ""), 0, head, None, hosted)
-        anchor = None
+            return Request(self, (name, ""), (name, ""), 0, head, None, NOTHING, hosted)
+        chains, last, anchor = history.chains, rows[-1], None
         if self._anchors:
             found = map(self._anchors.get, zip(repeat(name), reversed(chains)))
             with self._lock:
                 length, tokens = next(filter(None, found), (0, 0))
-            if length > rows[-1].start:
+            if length > last.start:
                 anchor = Measured(head.plus(rows[length - 1].total), tokens)
-        kinds = head.plus(rows[-1].total)
-        return Request(
-            self, (name, chains[-1]), (name, chains[0]), len(rows), kinds, anchor, hosted
-        )
+        newest = last.total.minus(rows[last.reply - 1].total) if last.reply else NOTHING
+        key, conversation = (name, chains[-1]), (name, chains[0])
+        kinds = head.plus(last.total)
+        return Request(self, key, conversation, len(rows), kinds, anchor, newest, hosted)
 
     def predict(self, request: Request) -> tuple[float, float]:
         """The best estimate of a request, and its margin."""
@@ -110,13 +113,13 @@ class Anchors:
             request = replace(request, anchor=None)  # It was the earlier figure that was wrong.
         base = request.anchor or self._hidden(request)
         new = request.kinds.minus(base.kinds)
-        growth = new.dot(self._belief.weights)
-        inflated = reported > _INFLATED * (base.tokens + growth)
+        inflated = reported > _INFLATED * (base.tokens + new.dot(self._belief.weights))
         if inflated:
             self._overstated = reported
         if reported < (floor := _floor(request)):
             # Some servers count only what their cache did not hold.
-            uncached = request.anchor and usage.least(new) <= reported <= _INFLATED * growth + 50
+            newest = request.newest.dot(self._belief.weights)
+            uncached = usage.least(request.newest) <= reported <= _INFLATED * newest + 50
             return _SMALLEST_WINDOW <= reported <= floor - _SMALLEST_LOSS and not uncached
         if inflated and request.hosted:
             return False
@@ -126,13 +129,15 @@ class Anchors:
             self._keep(request, reported, earlier)
         return False
 
-    def learn(self, request: Request, tokens: int) -> None:
-        """Take `tokens` as the true size of a request."""
+    def learn(self, request: Request, tokens: int, *, certain: bool = False) -> None:
+        """Take `tokens` as the size of a request; `certain` if we were shown all of it."""
         base = request.anchor or self._hidden(request)
         new = request.kinds.minus(base.kinds)
         if any(new):
             with self._lock:
-                self._belief = belief = self._belief.taught(new, tokens - base.tokens)
+                self._belief = belief = self._belief.taught(
+                    new, tokens - base.tokens, certain=certain
+                )
             cost = request.kinds.dot(belief.weights)
             if abs(request.kinds.dot(self.prices) - cost) > _REPRICE * cost:
                 self.prices = belief.weights

@@ -27,7 +27,7 @@ _MEASURED = _OPAQUE._replace(
     schema=0.08, messages=1, calls=5,
 )  # fmt: skip
 _UNKNOWN = Kinds(
-    tokens=0.035, rare=0.4, digits=0.2, symbols=0.08, cjk=0.16, foreign=0.14, schema=0.12,
+    tokens=0.035, rare=0.4, digits=0.26, symbols=0.08, cjk=0.2, foreign=0.17, schema=0.12,
     framing=0.3, requests=25, messages=2, calls=10, images=0.3, media=0.3, reasoning=0.4,
 )  # fmt: skip
 _FAR_OFF = Kinds(
@@ -45,7 +45,7 @@ _LEAST_SCATTER = 2.0
 
 # What a small local model may add to a count made for the famous name that it answers to.
 _IMPOSTOR = Kinds(digits=0.6, cjk=0.6, foreign=0.5, schema=0.6)
-_IMPOSTOR_PROSE = Kinds(rare=1.5, symbols=0.2, requests=20)
+_IMPOSTOR_PROSE = Kinds(tokens=0.08, rare=1.2, symbols=0.1, messages=1, requests=20)
 _MOST_FOR_PROSE = 200
 _CONVINCING = 300
 
@@ -111,19 +111,29 @@ class Calibration:
         text = Kinds(*kinds[: Kinds._fields.index("schema")])
         return abs(text.dot(self.weights) - text.tokens) <= _AGREEMENT * text.tokens
 
-    def taught(self, kinds: Kinds, tokens: float) -> Calibration:
-        """The belief after learning that `kinds` cost `tokens`."""
+    def taught(self, kinds: Kinds, tokens: float, *, certain: bool = False) -> Calibration:
+        """The belief after learning that `kinds` cost `tokens`.
+
+        Args:
+            kinds: A whole prompt, or what was added to one.
+            tokens: What the provider counted for it.
+            certain: Whether the figure is known to hold nothing but `kinds`.
+        """
         belief, noise = self, self._noise(kinds)
-        error = tokens - kinds.dot(self.weights)
+        cost = kinds.dot(self.weights)
+        error = tokens - cost
         if not belief.explains(kinds, tokens):
             # What was learned, or the model's name, has misled us: be as open as to a stranger.
             belief = Calibration(self.weights, _opened(self.covariance), self.scatter, False)
             if not belief.explains(kinds, tokens):
                 belief = replace(belief, covariance=_widened(belief.covariance, _FAR_OFF))
             if not belief.explains(kinds, tokens):
-                # No tokenizer accounts for this. A whole prompt may hold something that we were
-                # not shown, so it says less of the weights than the growth of a prompt does.
-                noise = abs(error) / (1 if kinds.requests else _SURPRISE)
+                # A whole prompt may hold a part that we were not shown; its growth does not.
+                telling = not kinds.requests and cost > max(_CONVINCING, abs(error) / 2)
+                if cost > 0 and (certain or telling):
+                    belief = belief._stretched(kinds, error)
+                else:
+                    noise = abs(error)
         gains = [kinds.dot(row) for row in belief.covariance]
         total = kinds.dot(gains) + noise**2
         return replace(
@@ -132,6 +142,13 @@ class Calibration:
             covariance=_plus_outer(belief.covariance, gains, -1 / total),
             unproven=belief.unproven and belief.unproven.minus(kinds),
         )
+
+    def _stretched(self, kinds: Kinds, error: float) -> Calibration:
+        """Allow for this error in the weights of the kinds that make up most of the cost."""
+        costs = list(map(mul, kinds, self.weights))
+        scale = (error / hypot(*costs) ** 2) ** 2
+        direction = list(map(mul, costs, self.weights))
+        return replace(self, covariance=_plus_outer(self.covariance, direction, scale))
 
     def _variance(self, kinds: Kinds) -> float:
         rows = zip(kinds, self.covariance, strict=True)
@@ -145,7 +162,8 @@ class Calibration:
         """The further a tokenizer is from ours, the less a text's make-up says of its cost."""
         differences = self.weights.minus(FACE_VALUE).times(_DIFFERENCE_SCATTER)
         # The weights of tokens and of characters trade off, so only their net effect counts.
-        net = differences.tokens + 4 * differences.characters
+        # It applies to all text alike, and so varies much less than the others.
+        net = (differences.tokens + 4 * differences.characters) / 3
         return list(map(hypot, self.scatter, differences._replace(tokens=net, characters=0)))
 
     def _allowance(self, kinds: Kinds) -> float:

@@ -25,6 +25,7 @@ class Row(NamedTuple):
         images: Images so far.
         start: The first message that the model reads; the provider has compacted those before.
         turn: The first message whose reasoning it reads.
+        reply: Where the latest reply stands.
         cites: Whether any message so far asks for citations.
         weights: The weights at which the last three fields were worked out.
         cost: The message's tokens.
@@ -38,6 +39,7 @@ class Row(NamedTuple):
     images: int
     start: int
     turn: int
+    reply: int
     cites: bool
     weights: Kinds
     cost: int
@@ -45,7 +47,7 @@ class Row(NamedTuple):
     media: int
 
 
-EMPTY = Row(Price(NOTHING, 0), NOTHING, 0, 0, 0, 0, False, NOTHING, 0, 0, 0)
+EMPTY = Row(Price(NOTHING, 0), NOTHING, 0, 0, 0, 0, 0, False, NOTHING, 0, 0, 0)
 
 
 class Ledger:
@@ -90,6 +92,7 @@ class Ledger:
             total, turn = total._replace(reasoning=0), at
         if price.cites and not last.cites:
             total = total.plus(Kinds(framing=self._family.citations))
+        reply = at if "tool_calls" in vars(message) else last.reply
         size, images = last.size + price.size, last.images + price.images
         return Row(
             price,
@@ -98,6 +101,7 @@ class Ledger:
             images,
             start,
             turn,
+            reply,
             last.cites or price.cites,
             *costs_of(price, weights),
         )

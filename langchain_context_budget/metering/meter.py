@@ -29,7 +29,7 @@ from langchain_context_budget.metering.text import Counter, Tokenizer, counter_f
 
 __all__ = ["Estimate", "Meter", "Tokenizer"]
 
-_VENDORS = re.compile(r"https://[^/]+\.(?:openai|anthropic|azure|amazonaws|googleapis)\.com/")
+_VENDORS = re.compile(r"https://[^/]+\.(?:openai|anthropic|azure|amazonaws|googleapis)\.com(?:/|$)")
 _SETTINGS = (
     "thinking",
     "reasoning",
@@ -123,7 +123,7 @@ class Meter:
         rows = ledger.rows(history, weights)
         last = rows[-1] if rows else EMPTY
         request = anchors.locate(
-            hash_of(keywords.key + "".join(keys)), head, history.chains, rows, keywords.hosted
+            hash_of(keywords.key + "".join(keys)), head, history, rows, keywords.hosted
         )
         tokens, margin = anchors.predict(request)
         costs, media = _columns(rows, last)
@@ -157,7 +157,7 @@ class Meter:
     def correct(self, estimate: Estimate, actual: int) -> None:
         """Learn the real size of a prompt from the error that refused it."""
         if actual >= usage.least(estimate.request.kinds):
-            estimate.request.owner.learn(estimate.request, actual)
+            estimate.request.owner.learn(estimate.request, actual, certain=True)
 
     def _family(self, api: Api) -> Family:
         family = family_of(self._name, api)

@@ -70,7 +70,7 @@ def turns(count, size=500, text=prose):
 @pytest.mark.parametrize("provider", PROVIDERS)
 @pytest.mark.parametrize("streamed", [False, True])
 def test_reported_usage_anchors_the_prompt_that_it_measured(provider, streamed):
-    with provider(ratio=1.3) as server:
+    with provider(ratio=1.5) as server:
         llm = budgeted(server.model(max_tokens=100))
         before = llm.measure(prose(3_000))
         list(llm.stream(prose(3_000))) if streamed else llm.invoke(prose(3_000))
@@ -100,6 +100,15 @@ def test_what_was_learned_carries_over_to_another_conversation(ratio):
     reading = llm.measure(other)
     assert reading.prompt_tokens == pytest.approx(ratio * honest(other), rel=0.06)
     assert not reading.exact
+
+
+def test_the_size_stated_by_an_overflow_error_rescales_smaller_requests_too():
+    with OpenAIChat(window=8_000, ratio=4) as server:
+        llm = budgeted(server.model(max_tokens=100), window=8_000)
+        roles = (HumanMessage, AIMessage)
+        llm.invoke([roles[at % 2](text) for at, text in enumerate(turns(21, size=200))])
+    assert len(server.rejections) == 1
+    assert llm.measure(prose(1_000)).prompt_tokens == pytest.approx(4_000, rel=0.1)
 
 
 def test_the_margin_narrows_only_for_kinds_of_text_that_were_seen():
