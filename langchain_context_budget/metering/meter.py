@@ -127,6 +127,7 @@ class Meter:
         )
         tokens, margin = anchors.predict(request)
         costs, media = _columns(rows, last)
+        own = family.tokenizer == "own" and counter.encode is not None
         return Estimate(
             tokens=round(tokens),
             margin=math.ceil(margin),
@@ -137,8 +138,7 @@ class Meter:
             size=keywords.size + last.size + sum(price.size for price in leading),
             images=last.images + sum(price.images for price in leading),
             counted_with=counter.name,
-            exact=bool(counter.source)
-            or (family.tokenizer == "own" and counter.encode is not None and anchors.agrees),
+            exact=bool(counter.source) or (own and anchors.agrees),
             request=request,
         )
 
@@ -201,9 +201,8 @@ def _api_of(llm: BaseChatModel | None, kwargs: dict[str, Any]) -> Api:
     # ChatOpenAI chooses its API from a dozen settings, and has no public way to say which.
     choose = getattr(type(llm), "_use_responses_api", None)
     if choose is None:
-        return (
-            "vertex" if llm and (vars(llm).get("vertexai") or llm._llm_type == "vertexai") else None
-        )
+        vertex = llm is not None and (vars(llm).get("vertexai") or llm._llm_type == "vertexai")
+        return "vertex" if vertex else None
     tools = [tool if isinstance(tool, dict) else {} for tool in kwargs.get("tools") or ()]
     return "responses" if choose(llm, {**kwargs, "tools": tools}) else None
 
@@ -211,10 +210,8 @@ def _api_of(llm: BaseChatModel | None, kwargs: dict[str, Any]) -> Api:
 def _columns(rows: list[Row], last: Row) -> tuple[list[int], list[int]]:
     """Each message's cost and media, as the request that ends with `last` has them."""
     free, turn = [0] * last.start, max(last.start, last.turn)
-    settled, current = (
-        map(attrgetter("settled"), rows[last.start : turn]),
-        map(attrgetter("cost"), rows[turn:]),
-    )
+    settled = map(attrgetter("settled"), rows[last.start : turn])
+    current = map(attrgetter("cost"), rows[turn:])
     if last.images or last.total.media:
         return [*free, *settled, *current], [*free, *map(attrgetter("media"), rows[last.start :])]
     return [*free, *settled, *current], [0] * len(rows)
