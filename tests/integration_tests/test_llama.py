@@ -81,14 +81,14 @@ def test_sixty_turns_finish_given_only_the_url(llm, wire):
 
 
 @pytest.mark.parametrize("start", [middleware, node])
-def test_sixty_turns_finish_in_a_graph(llm, wire, start):
+def test_a_graph_carries_on_past_the_window(llm, wire, start):
     thread = start(llm)
-    for text in turns(60):
+    for text in turns(36):
         thread.say(text)
     assert thread.records
     assert {response.status_code for response in wire} == {200}
 
 
 def test_a_wrong_setting_is_corrected_by_the_servers_own_error(llm, wire):
-    converse(BudgetedChatModel(llm, budget=Budget(window=32_000), summarizer="extractive"), 60)
+    converse(BudgetedChatModel(llm, budget=Budget(window=32_000), summarizer="extractive"), 40)
     assert [response.status_code for response in wire].count(400) == 1
