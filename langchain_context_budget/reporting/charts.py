@@ -21,11 +21,11 @@ class Chart:
 
     run: Run
     width: int = 900
-    height: int = 250
+    height: int = 260
     left: int = 56
     right: int = 826
-    top: int = 10
-    bottom: int = 222
+    top: int = 24
+    bottom: int = 232
 
     @cached_property
     def last_turn(self) -> int:

@@ -126,8 +126,9 @@ def _real(name: str | None, base_url: str | None, **settings: Any) -> BaseChatMo
     from pydantic import SecretStr
 
     if base_url:
-        key = SecretStr(os.environ.get("OPENAI_API_KEY") or "unused")
-        return ChatOpenAI(model=name or "default", base_url=base_url, api_key=key, **settings)
+        key = os.environ.get("OPENAI_API_KEY") or "unused"
+        name = name or _only_model(base_url, key)
+        return ChatOpenAI(model=name, base_url=base_url, api_key=SecretStr(key), **settings)
     assert name
     if name.removeprefix("openai:").startswith(("gpt-", "o1", "o3", "o4", "ft:")):
         return ChatOpenAI(model=name.removeprefix("openai:"), **settings)
@@ -135,6 +136,20 @@ def _real(name: str | None, base_url: str | None, **settings: Any) -> BaseChatMo
         name, **settings
     )
     return llm
+
+
+def _only_model(base_url: str, key: str) -> str:
+    from openai import OpenAI, OpenAIError
+
+    try:
+        with OpenAI(base_url=base_url, api_key=key, timeout=10, max_retries=0) as client:
+            names = [model.id for model in client.models.list().data or ()]
+    except OpenAIError as error:
+        advice = "Check that the server is up, or give --model."
+        raise ValueError(f"{base_url} did not list its models. {advice} ({error})") from None
+    if len(names) != 1:
+        raise ValueError(f"Give --model. {base_url} lists: {', '.join(names) or 'none'}.")
+    return names[0]
 
 
 def _complain(message: str) -> None:

@@ -121,6 +121,8 @@ def _calls(fields: dict[str, Any], content: Any) -> dict[str, Any]:
         function = call.get("function") or call.get("custom") or call
         args = _parsed(function.get("args") or function.get("arguments") or function.get("input"))
         named = {"name": function.get("name"), "id": call.get("call_id") or call.get("id")}
+        if isinstance(args, dict) and not isinstance(named["name"], str):
+            raise ValueError('a tool call has no "name"')
         if isinstance(args, dict):
             calls["tool_calls"].append({**named, "args": args})
         else:

@@ -121,7 +121,11 @@ def events_of(
         same = waiting.get(name) or [Entry(name)]
         return same.pop() if folded and len(same) > 1 else same[-1]
 
+    given = {id(entry.message): entry for entry in entries}
+
     def kept(message: BaseMessage) -> Entry:
+        if id(message) in given:
+            return given[id(message)]
         name = message.id or ref_of(message)
         same = waiting.get(name, ())
         return Entry(name, same[0].turn if len(same) == 1 else None, message)
@@ -150,11 +154,11 @@ def _moments_in_views(
     system, history = split_system(messages)
     for record in records:
         stored, view = record["view"] or {}, View.of(record)
-        end = history.positions.get(stored.get("tip", ""))
+        end = history.position(stored["tip"]) if stored.get("tip") in history else None
         # A chain may have wrapped its last message in retrieved text, for that one call.
-        if end is None and stored.get("basis") in history.positions:
-            end = min(history.positions[stored["basis"]] + 1, len(history) - 1)
-        if end is not None and (not view.cut or view.cut in history.positions):
+        if end is None and stored.get("basis") in history:
+            end = min(history.position(stored["basis"]) + 1, len(history) - 1)
+        if end is not None and (not view.cut or view.cut in history):
             pairs = zip(*view.arrange(history), strict=True)
             shown = [message for message, origin in pairs if (origin or 0) <= end]
             moments[record["id"]] = Moment(len(system) + end + 1, [*view.system(system), *shown])

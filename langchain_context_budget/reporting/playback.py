@@ -1,20 +1,19 @@
 """Play one recorded conversation through the real `CompactionNode`.
 
-The node rewrites the transcript as it goes, so a call costs time by the window and not by all
-that came before it. The model is never called: its replies are the recorded ones.
+The model is never called: its replies are the recorded ones. Time grows in step with the
+conversation, for two reasons. The node rewrites the transcript as it goes. And since it does
+nothing under the trigger, a long view is shown to it only on getting halfway there.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import accumulate, takewhile
 from typing import Any, cast
 from uuid import uuid4
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
-from langchain_core.runnables import RunnableConfig
 from langgraph.graph import add_messages
 
 from langchain_context_budget.budget import Budget
@@ -36,6 +35,9 @@ from langchain_context_budget.reporting.results import Call, Run
 from langchain_context_budget.reporting.threads import Moment
 from langchain_context_budget.reporting.transcripts import Transcript
 
+_LONG = 200
+"""Messages in view, up to which the node sees every call."""
+
 
 class Playback:
     """One conversation under one budget."""
@@ -49,58 +51,66 @@ class Playback:
         self._node = CompactionNode(
             llm, budget=budget, summarizer=summarizer, tools=transcript.tools
         )
-        self._thread = f"replay-{uuid4()}"
+        self._id = f"replay-{uuid4()}"
         self._losses = Losses(to_json(transcript.tools))
         self._shown: list[BaseMessage] = []
         self._records: list[Compaction] = []
         self._moments: dict[str, Moment] = {}
         self._calls: list[Call] = []
         self._refusal: str | None = None
+        self._whole = self._estimate(self._messages)
+        self._saved = self._quiet_below = 0
 
     def run(self, advance: Callable[[], object]) -> Run:
         """Play it to the end, calling `advance` after each message."""
-        messages, turns = self._messages, turns_of(self._messages)
-        whole = self._estimate(messages)
+        messages, turns, whole = self._messages, turns_of(self._messages), self._whole
         costs = [*whole.system, *whole.costs]
         sizes = [*accumulate(costs, initial=whole.tokens - sum(costs))]
         asked = _call_points(messages)
         try:
             for at, message in enumerate(messages):
                 if at in asked:
-                    self._call(at, Call(turns[at], sizes[at], None, 0, costs[at]))
+                    self._call(at, turns[at], sizes[at], costs[at])
                     message = self._answering(message, self._calls[-1])
                 self._shown.append(message)
                 self._losses.see(message)
                 advance()
             if len(messages) in asked:
-                self._call(len(messages), Call(turns[-1] + 1, sizes[-1], None, 0, 0))
+                self._call(len(messages), turns[-1] + 1, sizes[-1], 0)
         finally:
-            forget(self._thread)
-        return self._result(turns[-1], whole.counted_with)
+            forget(self._id)
+        return self._result(turns[-1])
 
-    def _call(self, at: int, bare: Call) -> None:
-        self._calls.append(bare if self._refusal else self._admitted(at, bare))
+    def _call(self, at: int, turn: int, size: int, reply: int) -> None:
+        """Make the call before message `at`, whose prompt would be `size` tokens with no budget."""
+        sent, cached = None, self._calls[-1].sent or 0 if self._calls else 0
+        if not self._refusal:
+            try:
+                cached = min(cached, self._admit(at, size))
+                sent = size - self._saved
+            except BudgetExceededError as error:
+                self._refusal = str(error)
+        bare = size if self._records or sent is None else sent
+        self._calls.append(Call(turn, bare, sent, min(cached, sent or 0), reply))
 
-    def _admitted(self, at: int, call: Call) -> Call:
-        before, config = self._shown, RunnableConfig(configurable={"thread_id": self._thread})
-        try:
-            update = self._node.invoke({"messages": before}, config)
-        except BudgetExceededError as error:
-            self._refusal = str(error)
-            return call
-        repeated = self._calls[-1].sent or 0 if self._calls else 0
+    def _admit(self, at: int, size: int) -> int:
+        """Run the node, and give the tokens at the start of the request that it left alone."""
+        before = self._shown
+        if len(before) > _LONG and size - self._saved < self._quiet_below:
+            return size
+        update = self._node.invoke({"messages": before}, {"configurable": {"thread_id": self._id}})
         for record in update.get("compactions", ()):
             self._shown = cast(list[BaseMessage], add_messages([], update["messages"]))
             self._records.append(record)
             self._moments[record["id"]] = Moment(at, self._shown.copy())
             self._losses.shed(self._shown)
-            same = takewhile(
-                lambda pair: pair[0] is pair[1], zip(before, self._shown, strict=False)
-            )
-            repeated = min(repeated, self._estimate([pair[0] for pair in same]).tokens)
-        sent = self._estimate(self._shown).tokens
-        bare = call.bare if self._records else sent
-        return replace(call, bare=bare, sent=sent, cached=min(repeated, sent))
+        sent, room = self._estimate(self._shown).tokens, self._gauge.room(self._kwargs)
+        self._saved = size - sent
+        self._quiet_below = (sent + room.trigger) // 2 if room.bulk(self._whole) <= 1 else 0
+        if self._shown is before:
+            return sent
+        same = takewhile(lambda pair: pair[0] is pair[1], zip(before, self._shown, strict=False))
+        return self._estimate([message for message, _ in same]).tokens
 
     def _answering(self, reply: BaseMessage, call: Call) -> BaseMessage:
         """The reply, with the usage that a provider which counts as we do would report.
@@ -117,7 +127,7 @@ class Playback:
     def _estimate(self, messages: Sequence[BaseMessage]) -> Estimate:
         return self._gauge.meter.estimate(*split_system(messages), self._kwargs)
 
-    def _result(self, turns: int, counted_with: str) -> Run:
+    def _result(self, turns: int) -> Run:
         gauge, calls = self._gauge, self._calls
         room, model = gauge.room(self._kwargs), model_name(gauge.llm)
         most = min(room.limits.window - room.reserved, room.limits.input_cap or room.limits.window)
@@ -129,8 +139,9 @@ class Playback:
             name=self._name,
             budget=gauge.budget,
             model=model,
-            counted_with=counted_with,
+            counted_with=self._whole.counted_with,
             window=room.limits.window,
+            reserved=room.reserved,
             limit=room.limit,
             trigger=room.trigger,
             turns=turns,

@@ -58,7 +58,7 @@ class Replay(Shown):
         prices = (
             f"No prices are known for {run.model}."
             if run.bare_cost is None
-            else "Costs are at its list prices with prompt caching; the bare cost ignores the window."
+            else "Costs are its list prices with prompt caching; bare cost ignores the window."
         )
         return f"Counted as {run.model}, with {run.counted_with}. {prices}"
 
@@ -145,7 +145,7 @@ def replay(
     ]
     writer = resolve(summarizer) or llm
     total = len(chosen) * sum(len(one.messages) for one in transcripts)
-    style = {"unit": " messages", "delay": _QUIET_SECONDS, "leave": False}
+    style: dict[str, Any] = {"unit": " messages", "delay": _QUIET_SECONDS, "leave": False}
     with tqdm(total=total, disable=not progress, **style) as bar:
         played = [
             [Playback(t, llm, b, writer).run(bar.update) for t in transcripts] for b in chosen

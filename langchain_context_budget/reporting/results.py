@@ -36,6 +36,7 @@ class Run:
     """One conversation, played under one budget.
 
     Attributes:
+        reserved: What is kept free for the reply.
         limit: The room for the prompt.
         trigger: The prompt size above which shedding starts.
         dies_at: The turn at which the bare model would overflow its window, if it would.
@@ -53,6 +54,7 @@ class Run:
     model: str
     counted_with: str
     window: int
+    reserved: int
     limit: int
     trigger: int
     turns: int

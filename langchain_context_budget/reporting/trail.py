@@ -50,7 +50,8 @@ class Trail:
 
     Attributes:
         text: What was looked for.
-        turn: Where it first appears, if it does in the messages that were given.
+        turns: Where it appears, in the messages that were given.
+        role: Who said it first.
         excerpt: The words around it there.
         ref: What `recall` knows that message by.
         moves: Each change of place, in order.
@@ -58,7 +59,7 @@ class Trail:
     """
 
     text: str
-    turn: int | None
+    turns: list[int]
     role: str | None
     excerpt: str | None
     ref: str | None
@@ -73,11 +74,14 @@ class Trail:
     def __repr__(self) -> str:
         if self.ref is None and not self.moves:
             return inline(f"{self.text!r} is in no message and no digest of this log.")
-        lines = [f"Turn {self.turn}, {self.role}: {self.excerpt}"] if self.ref else []
+        lines = [f"Turn {self.turns[0]}, {self.role}: {self.excerpt}"] if self.ref else []
         for move in self.moves:
             when = f"Turn {move.turn}, compaction" if move.turn else "Compaction"
             step = f" ({move.step})" if move.step else ""
             lines.append(f"{when} {move.compaction}{step}: {_PLACES[move.place]}.")
+            later = (turn for turn in self.turns if move.turn and turn >= move.turn)
+            if move.place == NOWHERE and (turn := next(later, None)):
+                lines.append(f"Turn {turn} brings it up again.")
         if self.place == VERBATIM:
             lines.append("The model sees it verbatim now.")
         elif self.ref:
@@ -91,27 +95,29 @@ def trail(text: str, entries: Sequence[Entry], events: Sequence[Event]) -> Trail
         raise ValueError("Give the text to look for.")
     holds = re.compile(r"\s+".join(map(re.escape, text.split())), re.IGNORECASE).search
     holders = [e for e in entries if e.role not in ("digest", "bridge") and holds(e.text)]
-    whole, moves, place = set(map(id, holders)), [], VERBATIM
+    whole, place = set(map(id, holders)), VERBATIM
+    moves: list[Move] = []
     for event in events:
         steps = {id(entry): deed.step["step"] for deed in event.went for entry in deed.entries}
         step = next((steps[id(entry)] for entry in holders if id(entry) in steps), None)
+        again = not whole.isdisjoint(steps)
         whole -= steps.keys()
         now = _place(event, holds, bool(whole))
         # Until a message that holds it goes, it has either not moved or not been said yet.
         started = step or moves or (not holders and now != NOWHERE)
-        if started and (now != place or (step and now == NOWHERE)):
+        if started and (now != place or (again and now == NOWHERE)):
             moves.append(Move(event.number, event.turn, step, now))
             place = now
     if not holders:
-        return Trail(text, None, None, None, None, moves, place if moves else NOWHERE)
+        return Trail(text, [], None, None, None, moves, place if moves else NOWHERE)
     first = holders[0]
     found = holds(first.text)
     assert found and first.message
     start, end = max(found.start() - _CONTEXT, 0), found.end() + _CONTEXT
     excerpt = "…" * bool(start) + " ".join(first.text[start:end].split())
     excerpt += "…" * (end < len(first.text))
-    ref = ref_of(first.message)
-    return Trail(text, first.turn, first.role, excerpt, ref, moves, VERBATIM if whole else place)
+    ref, turns = ref_of(first.message), [*dict.fromkeys(entry.turn or 0 for entry in holders)]
+    return Trail(text, turns, first.role, excerpt, ref, moves, VERBATIM if whole else place)
 
 
 def _place(event: Event, holds: Holds, untouched: bool) -> str:

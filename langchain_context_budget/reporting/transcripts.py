@@ -95,6 +95,7 @@ def _values(text: str, name: str) -> Iterator[tuple[str, Any]]:
             value, end = decode(text, start)
         except json.JSONDecodeError as error:
             cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+            cause += f", near {text[max(error.pos - 12, start) : error.pos + 12]!r}"
             began = f", in the value that starts on line {line}" if line != error.lineno else ""
             raise TranscriptError(
                 f"{name}: line {error.lineno}: not JSON: {cause}{began}"
