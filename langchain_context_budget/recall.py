@@ -33,8 +33,8 @@ from langchain_context_budget.flow import Flow, adrive, drive
 from langchain_context_budget.metering.history import History
 from langchain_context_budget.metering.meter import Meter
 
-_MOST_TOKENS = 1_350
-"""Under 1,500 for tokenizers that count a little higher than ours."""
+_MOST_TOKENS = 1_450
+"""As counted for an unknown model, which is somewhat above OpenAI's count."""
 
 _LEAST_TOKENS = 150
 _NOTE_TOKENS = 25
@@ -149,7 +149,8 @@ def _in_order(present: Sequence[Entry], saved: Sequence[Entry]) -> list[Entry]:
     """The conversation before any rewrite: stubs are whole, and the digest is its turns again."""
     whole = dict(saved)
     edited = {ref for ref, message in present if _edited(message)}
-    folded = [entry for entry in saved if entry[0] not in edited]
+    kept = {(ref, message.id) for ref, message in present}
+    folded = [(ref, m) for ref, m in saved if ref not in edited and (ref, m.id) not in kept]
     entries: list[Entry] = []
     for ref, message in present:
         if marks_of(message).get("role"):

@@ -12,6 +12,9 @@ from langchain_context_budget import (
     recall_tool,
     view,
 )
+from langchain_context_budget.compaction import originals
+from langchain_context_budget.compaction.storage import Memory, Shelf
+from langchain_context_budget.flow import drive
 
 
 def agent_on(entry, model, tools=(), *, checkpointer=None, store=None, **options):
@@ -39,3 +42,10 @@ def thread(name):
 def stored(store):
     """Every entry that the package has put in a store."""
     return store.search(("context_budget",), limit=100_000)
+
+
+def saved_messages(state, config, store):
+    """The originals that a thread's records name."""
+    shelf, records = Shelf.of(config, store, Memory()), state["compactions"]
+    found = drive(originals.load(shelf, [record["id"] for record in records], records))
+    return [message for entries in found.values() for _, message in entries]

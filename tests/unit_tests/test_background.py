@@ -3,7 +3,7 @@ import threading
 from itertools import count
 
 import pytest
-from langchain_core.messages import HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.memory import InMemoryStore
 
@@ -11,7 +11,7 @@ from langchain_context_budget import Budget, forget
 from langchain_context_budget.compaction import summaries
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.support.agents import agent_on, stored, thread
-from tests.support.conversation import digests, prose, text
+from tests.support.conversation import Thread, digests, opening, prose, step, text
 
 PATIENCE = 60
 """Seconds after which a test that would hang fails. Nothing that passes waits this long."""
@@ -151,6 +151,16 @@ def test_a_long_thread_has_nothing_summarized_twice_and_leaves_no_thread_behind(
     assert len(chat.records) >= 3
     assert all(record["reason"] == "trigger" for record in chat.records)
     assert max(gate.times_read(f"<user>Turn {n} says") for n in range(chat.turns)) == 1
+
+
+def test_a_job_is_not_wasted_when_the_user_speaks_again(entry, gate):
+    talk = Thread(entry, 4_000, summarizer=gate, background=True, trigger=0.6, steps=["turns"])
+    talk.send(*opening(), AIMessage("Ready."), HumanMessage("Read them all."))
+    while not jobs():
+        talk.send(*step(f"Result {len(talk.model.requests)}: {prose(120)}"))
+    gate.finish()
+    assert digests(talk.send(AIMessage("Done."), HumanMessage("Now the next thing.")))
+    assert gate.times_read("Result 1:") == 1
 
 
 def test_another_worker_neither_repeats_the_job_nor_misses_its_result(chat, gate):

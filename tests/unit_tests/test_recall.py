@@ -4,13 +4,14 @@ from itertools import count
 
 import pytest
 import tiktoken
+from langchain.agents import create_agent
 from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.memory import InMemoryStore
 
-from langchain_context_budget import Budget, documents, forget, recall_tool
+from langchain_context_budget import Budget, ContextBudgetMiddleware, documents, forget, recall_tool
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.support.agents import agent_on, thread
 from tests.support.conversation import chat, opening, prose, step, text
@@ -103,6 +104,16 @@ def test_a_shed_document_comes_back_whole(run):
     sent = run.send(HumanMessage(f"Compare them.\n{documents(docs)}"))
     n, ref = re.search(r"Document doc-(\d) shed, ref=(\w+)", sent).groups()
     assert read_all(run.recall, ref) == docs[int(n)].page_content
+
+
+@pytest.mark.parametrize("store", [InMemoryStore(), None], ids=["a store", "no store"])
+def test_a_document_that_only_the_system_prompt_held_comes_back_whole(store):
+    docs = [Document(long(n, 900), id=f"doc-{n}") for n in range(4)]
+    model, middleware = ScriptedChatModel(window=3_000), [ContextBudgetMiddleware()]
+    agent = create_agent(model, system_prompt=documents(docs), middleware=middleware, store=store)
+    recall = recaller(agent.invoke({"messages": "Compare them."}), store=store)
+    n, ref = re.search(r"Document doc-(\d) shed, ref=(\w+)", text(model.requests[0])).groups()
+    assert read_all(recall, ref) == docs[int(n)].page_content
 
 
 def test_a_folded_turn_is_found_by_query_and_read_on_from_there(run):

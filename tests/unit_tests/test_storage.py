@@ -11,12 +11,10 @@ from langgraph.store.base import GetOp, PutOp
 from langgraph.store.memory import InMemoryStore
 
 from langchain_context_budget import aforget, forget
-from langchain_context_budget.compaction import originals
-from langchain_context_budget.compaction.storage import Memory, Shelf
-from langchain_context_budget.flow import drive
+from langchain_context_budget.compaction.storage import Memory
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.support import format_1
-from tests.support.agents import agent_on, stored, thread
+from tests.support.agents import agent_on, saved_messages, stored, thread
 from tests.support.conversation import Prompts, chat, digests, opening, prose, step, text
 from tests.support.recalling import recaller
 
@@ -46,12 +44,6 @@ def new_thread():
 def worker(entry, store, summarizer, replies=("OK.",), **options):
     model = ScriptedChatModel(window=3_000, replies=replies)
     return agent_on(entry, model, store=store, summarizer=summarizer, **options), model
-
-
-def saved_messages(state, config, store):
-    shelf, records = Shelf.of(config, store, Memory()), state["compactions"]
-    found = drive(originals.load(shelf, [record["id"] for record in records], records))
-    return {message.id: message for entries in found.values() for _, message in entries}
 
 
 @pytest.mark.parametrize("workers", ["one, with no store", "two, with a store"])
@@ -164,7 +156,7 @@ def test_saved_originals_are_whole(failing):
     messages = [*opening(), call, result, *history()[2:]]
     state = worker("node", store, "extractive")[0].invoke({"messages": messages}, config)
     assert ("originals" in state["compactions"][0]) == bool(failing)
-    saved = saved_messages(state, config, store)
+    saved = {message.id: message for message in saved_messages(state, config, store)}
     assert (saved["call"], saved["result"]) == (call, result)
 
 
