@@ -7,8 +7,9 @@ It overrides the public methods and forwards each to the inner model's own. Goin
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Sequence
 from contextlib import aclosing, closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -16,27 +17,23 @@ from langchain_core.callbacks import Callbacks
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
-from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
+from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.store.base import BaseStore
 from pydantic import Field, SkipValidation
 
-from langchain_context_budget import memo, streams
+from langchain_context_budget import streams
 from langchain_context_budget.budget import Budget
-from langchain_context_budget.compaction.draft import Draft, Request
+from langchain_context_budget.caller import Caller
 from langchain_context_budget.compaction.marks import M, annotated
-from langchain_context_budget.compaction.policy import Policies, Policy
-from langchain_context_budget.compaction.records import Compaction, describe
-from langchain_context_budget.compaction.storage import Memory, Shelf
+from langchain_context_budget.compaction.policy import Policies
+from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.compaction.summarizer import SummarizerLike
-from langchain_context_budget.compaction.turns import as_messages, split_system
-from langchain_context_budget.events import Listener, announce
+from langchain_context_budget.compaction.turns import as_messages
+from langchain_context_budget.events import Listener
 from langchain_context_budget.exchange import Exchange
 from langchain_context_budget.flow import Flow, Io, adrive, drive, io
 from langchain_context_budget.metering.reading import Reading
 from langchain_context_budget.proxy import ChatProxy, swapped
-from langchain_context_budget.runs import Watcher
-
-Send = Callable[[list[BaseMessage], RunnableConfig], Io]
 
 
 class BudgetedChatModel(ChatProxy):
@@ -61,10 +58,7 @@ class BudgetedChatModel(ChatProxy):
     store: BaseStore | None = Field(default=None, exclude=True)
     on_compaction: Listener | None = Field(default=None, exclude=True)
 
-    _policies: Policies
-    _origin: BaseChatModel
-    _memory: Memory
-    _tools: Sequence[Any] = ()
+    _caller: Caller
 
     def __init__(
         self,
@@ -78,23 +72,20 @@ class BudgetedChatModel(ChatProxy):
     ) -> None:
         own = {"summarizer": summarizer, "store": store, "on_compaction": on_compaction}
         super().__init__(llm, budget=budget or Budget(), **own, **settings)
-        self._memory = Memory()
         self._reset()
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in ("llm", "budget", "summarizer"):
+        if name in self._own_fields():
             self._reset()
 
     def _reset(self) -> None:
-        self._policies, self._origin = Policies(self.budget, self.summarizer), self.llm
-
-    def _policy(self, kwargs: dict[str, Any]) -> Policy:
-        return self._policies.of(self._origin, kwargs.get("model"))
+        policies = Policies(self.budget, self.summarizer)
+        self._caller = Caller(self.llm, policies, self.store, self.on_compaction)
 
     def measure(self, messages: LanguageModelInput, **call_kwargs: Any) -> Reading:
         """The reading of a request as given, before any shedding. Sends and changes nothing."""
-        return self._policy(call_kwargs).draft(self._request(messages, {}, call_kwargs)).reading()
+        return self._caller.measure(self._messages(messages), call_kwargs)
 
     def compact(
         self,
@@ -115,7 +106,7 @@ class BudgetedChatModel(ChatProxy):
         Returns:
             The record, or `None` if there was nothing to fold.
         """
-        return drive(self._compact(messages, ensure_config(config), focus, call_kwargs))
+        return drive(self._caller.compact(self._messages(messages), config, call_kwargs, focus))
 
     async def acompact(
         self,
@@ -126,19 +117,23 @@ class BudgetedChatModel(ChatProxy):
         **call_kwargs: Any,
     ) -> Compaction | None:
         """The async form of `compact`."""
-        return await adrive(self._compact(messages, ensure_config(config), focus, call_kwargs))
+        return await adrive(
+            self._caller.compact(self._messages(messages), config, call_kwargs, focus)
+        )
 
     def invoke(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AIMessage:
         """Admit the request, then call the inner model."""
-        return drive(self._invoke(input, config, kwargs))
+        return drive(self._invoke(self._messages(input), config, kwargs))
 
     async def ainvoke(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AIMessage:
         """The async form of `invoke`."""
-        return await adrive(self._invoke(input, config, kwargs))
+        messages = self._messages(input)
+        light = self._caller.policy(kwargs).is_light(messages)
+        return await adrive(self._invoke(messages, config, kwargs), light=light)
 
     def stream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
@@ -148,6 +143,7 @@ class BudgetedChatModel(ChatProxy):
         with closing(cast(Generator[AIMessageChunk, None, None], rest)):
             yield from (*(_noted(chunk, call) for chunk in opening[:1]), *opening[1:])
             yield from rest
+        yield from _closing_notes(call)
 
     async def astream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
@@ -159,6 +155,8 @@ class BudgetedChatModel(ChatProxy):
                 yield chunk
             async for chunk in rest:
                 yield chunk
+        for chunk in _closing_notes(call):
+            yield chunk
 
     def _chat_model_stream_v3(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
@@ -207,63 +205,24 @@ class BudgetedChatModel(ChatProxy):
 
     def _inside(self, chain: Runnable[Any, Any], tools: Sequence[Any]) -> Runnable[Any, Any]:
         def wrap(llm: BaseChatModel) -> BaseChatModel:
-            twin = self.__copy__()  # It shares the policy and the memory.
-            vars(twin)["llm"], twin._tools = llm, tuple(tools)
+            twin = self.__copy__()
+            vars(twin)["llm"], twin._caller = llm, replace(self._caller, tools=tuple(tools))
             return twin
 
         return swapped(chain, wrap)
 
-    def _request(
-        self, input: LanguageModelInput, config: RunnableConfig, kwargs: dict[str, Any]
-    ) -> Request:
-        messages = (
-            as_messages(input)
-            if isinstance(input, list)
-            else self._convert_input(input).to_messages()
-        )
-        tools = self._tools
-        if tools and not any("tool" in name and name != "tool_choice" for name in kwargs):
-            kwargs = {"tools": tools, **kwargs}  # The inner model keeps them in a field.
-        shelf = Shelf.of(config, self.store, self._memory)
-        return Request(*split_system(messages), kwargs, config, shelf, tools=tools)
-
-    def _publish(self, request: Request, record: Compaction) -> Flow[None]:
-        yield from memo.file(request, record)
-        yield from announce(record, request.config, self.on_compaction)
-
-    def _call(
-        self,
-        input: LanguageModelInput,
-        config: RunnableConfig | None,
-        kwargs: dict[str, Any],
-        send: Send,
-        *,
-        streams: bool = False,
-    ) -> Flow[tuple[Any, Exchange]]:
-        request = self._request(input, ensure_config(config), kwargs)
-        policy = self._policy(kwargs)
-        call = Exchange(policy, request, partial(self._publish, request))
-
-        def attempt(draft: Draft, watcher: Watcher) -> Io:
-            config = request.config.copy()
-            config["callbacks"] = watcher.beside(config.get("callbacks"))
-            if call.records:
-                notes = [describe(record) for record in call.records]
-                config["metadata"] = {**config.get("metadata", {}), "compactions": notes}
-                if call.records[-1]["reason"] == "overflow":
-                    config.pop("run_id", None)  # The refused attempt has used it.
-            return send([*draft.system, *draft.messages], config)
-
-        record = yield from memo.look_up(request, policy.gauge.scope)
-        return (yield from call.run(record, attempt, streams=streams)), call
+    def _messages(self, input: LanguageModelInput) -> list[BaseMessage]:
+        if isinstance(input, list):
+            return as_messages(input)
+        return self._convert_input(input).to_messages()
 
     def _invoke(
-        self, input: LanguageModelInput, config: RunnableConfig | None, kwargs: dict[str, Any]
+        self, history: list[BaseMessage], config: RunnableConfig | None, kwargs: dict[str, Any]
     ) -> Flow[AIMessage]:
         def send(messages: list[BaseMessage], config: RunnableConfig) -> Io:
             return io(self.llm.invoke, self.llm.ainvoke, messages, config, **kwargs)
 
-        reply, call = yield from self._call(input, config, kwargs, send)
+        reply, call = yield from self._caller.call(history, config, kwargs, send)
         return _noted(cast(AIMessage, reply), call)
 
     def _open(
@@ -273,7 +232,8 @@ class BudgetedChatModel(ChatProxy):
         config: RunnableConfig | None,
         kwargs: dict[str, Any],
     ) -> Flow[tuple[Any, Exchange]]:
-        return self._call(input, config, kwargs, partial(opener, self.llm, kwargs), streams=True)
+        send = partial(opener, self.llm, kwargs)
+        return self._caller.call(self._messages(input), config, kwargs, send, streams=True)
 
     def _each(
         self,
@@ -290,7 +250,7 @@ class BudgetedChatModel(ChatProxy):
             return io(self.llm.generate, self.llm.agenerate, [messages], stop, **run, **kwargs)
 
         def one(prompt: list[BaseMessage], config: Any) -> Flow[LLMResult]:
-            result, call = yield from self._call(prompt, config, kwargs, send)
+            result, call = yield from self._caller.call(prompt, config, kwargs, send)
             result.generations[0] = [
                 cast(ChatGeneration, g).model_copy(update={"message": _noted(g.message, call)})
                 for g in result.generations[0]
@@ -309,24 +269,16 @@ class BudgetedChatModel(ChatProxy):
             run=[run for result in results for run in result.run or ()] or None,
         )
 
-    def _compact(
-        self,
-        messages: LanguageModelInput,
-        config: RunnableConfig,
-        focus: str | None,
-        kwargs: dict[str, Any],
-    ) -> Flow[Compaction | None]:
-        request, policy = self._request(messages, config, kwargs), self._policy(kwargs)
-        record = yield from memo.look_up(request, policy.gauge.scope)
-        plan = yield from policy.admit(policy.draft(request, record), "requested", focus)
-        if plan.record:
-            yield from self._publish(request, plan.record)
-        return plan.record
-
 
 def _noted(reply: M, call: Exchange) -> M:
     """A copy carries the notes, since the reply itself may be in the model's cache."""
     return annotated(reply, call.metadata) if call.metadata else reply
+
+
+def _closing_notes(call: Exchange) -> list[AIMessageChunk]:
+    """Truncation shows in the usage, which comes with a stream's last chunk."""
+    note = AIMessageChunk(content="", response_metadata={"input_truncated": True})
+    return [note] if call.truncated else []
 
 
 def _noting(stream: Any, call: Exchange) -> Any:

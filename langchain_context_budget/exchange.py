@@ -141,7 +141,7 @@ class Exchange:
 
 
 def _stood_in(draft: Draft, watcher: Watcher) -> bool:
-    """Whether inner middleware, or a `model=` keyword, sent the request to another model."""
+    """Whether inner middleware sent the request to another model."""
     return watcher.model not in (None, draft.gauge.traced_name)
 
 

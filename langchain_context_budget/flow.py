@@ -27,6 +27,9 @@ class Io:
 
 Flow: TypeAlias = Generator[Io, Any, T]
 
+HEAVY = Io(lambda: None, lambda: asyncio.sleep(0))
+"""Yielded ahead of work that must not hold up an event loop."""
+
 
 def io(
     run: Callable[..., Any], arun: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any
@@ -57,11 +60,19 @@ def drive(flow: Flow[T]) -> T:
         return cast(T, step)
 
 
-async def adrive(flow: Flow[T]) -> T:
-    """Run a flow's waits on the event loop, and its counting and hashing off it."""
+async def adrive(flow: Flow[T], *, light: bool = False) -> T:
+    """Run a flow's waits on the event loop, and its counting and hashing off it.
+
+    Args:
+        flow: The flow.
+        light: It has less work to do than a trip to a thread costs, unless it yields `HEAVY`.
+    """
     try:
         resume = partial(flow.send, None)
-        while isinstance(step := await asyncio.to_thread(_advance, resume), Io):
+        while isinstance(
+            step := _advance(resume) if light else await asyncio.to_thread(_advance, resume), Io
+        ):
+            light &= step is not HEAVY
             try:
                 resume = partial(flow.send, await step.arun())
             except Exception as error:

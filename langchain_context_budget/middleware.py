@@ -16,8 +16,8 @@ from langchain.agents.middleware import (
 )
 from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage
-from langchain_core.runnables import RunnableConfig, ensure_config
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.pregel import Pregel
 from langgraph.types import Command
@@ -95,7 +95,8 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> Response:
         """The async form of `wrap_model_call`."""
-        return await adrive(self._call(request, handler))
+        light = self._policy(request).is_light(_messages(request))
+        return await adrive(self._call(request, handler), light=light)
 
     def compact(
         self,
@@ -129,20 +130,26 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         """The async form of `compact`."""
         return await adrive(self._compact(agent, config, focus, model))
 
+    def _policy(self, request: ModelRequest[Any]) -> Policy:
+        policy = self._latest = self._policies.of(
+            request.model, request.model_settings.get("model")
+        )
+        return policy
+
     def _call(self, given: ModelRequest[Any], handler: Callable[..., Any]) -> Flow[Response]:
-        policy = self._latest = self._policies.of(given.model, given.model_settings.get("model"))
-        config = ensure_config()
-        prompt = [given.system_message] if given.system_message else []
-        system, history = split_system(given.messages)
+        policy = self._policy(given)
+        config = var_child_runnable_config.get() or RunnableConfig()
+        system, history = split_system(_messages(given))
         shelf = Shelf.of(config, getattr(given.runtime, "store", None), self._memory)
         records: Any = given.state.get("compactions") or ()
-        request = Request([*prompt, *system], history, _keywords(given), config, shelf, records)
+        request = Request(system, history, _keywords(given), config, shelf, records)
         call = Exchange(policy, request, lambda r: announce(r, config, self._on_compaction))
 
         def attempt(draft: Draft, watcher: Watcher) -> Io:
-            changes: dict[str, Any] = {"messages": [*draft.system[len(prompt) :], *draft.messages]}
-            if prompt:
-                changes["system_message"] = draft.system[0]
+            messages = [*draft.system, *draft.messages]
+            changes: dict[str, Any] = {"messages": messages}
+            if given.system_message:
+                changes["system_message"] = messages.pop(0)
             watched = config.copy()
             watched["callbacks"] = watcher.beside(config.get("callbacks"))
             return _within(watched, handler, given.override(**changes))
@@ -177,6 +184,10 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
             yield io(agent.update_state, agent.aupdate_state, config, {"compactions": [record]})
             yield from announce(record, config, self._on_compaction)
         return record
+
+
+def _messages(request: ModelRequest[Any]) -> list[BaseMessage]:
+    return [*filter(None, [request.system_message]), *request.messages]
 
 
 def _keywords(request: ModelRequest[Any]) -> dict[str, Any]:

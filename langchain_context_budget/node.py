@@ -93,7 +93,8 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
         self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> dict[str, Any]:
         """The async form of `invoke`."""
-        return await adrive(self._step(input, ensure_config(config)))
+        light = not self._documents_key and self._policy.is_light(_messages(input))
+        return await adrive(self._step(input, ensure_config(config)), light=light)
 
     def compact(
         self, graph: Pregel[Any, Any, Any, Any], config: RunnableConfig, *, focus: str | None = None
@@ -142,7 +143,7 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
         reason: Reason | None = None,
         focus: str | None = None,
     ) -> Flow[dict[str, Any]]:
-        messages, records = as_messages(read(state, "messages") or []), read(state, "compactions")
+        messages, records = _messages(state), read(state, "compactions")
         docs = (read(state, self._documents_key) or []) if self._documents_key else []
         system, history = split_system(messages)
         # The state's documents ride in a system message of their own, which is never written back.
@@ -191,12 +192,15 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
         messages = draft.messages
         at = next((n for n in range(len(messages) - 1, 0, -1) if messages[n].type == "ai"), 0)
         if at and isinstance(reply := messages[at], AIMessage):
+            key = draft.request.shelf.thread, draft.shown.chains[at - 1]
             with self._lock:
-                sent = self._sent.pop(
-                    (draft.request.shelf.thread, draft.shown.chains[at - 1]), None
-                )
+                sent = self._sent.pop(key, None)
             if sent:
                 draft.gauge.meter.commit(sent, reply)
+
+
+def _messages(state: Any) -> list[BaseMessage]:
+    return as_messages(read(state, "messages") or [])
 
 
 def _rewritten(plan: Plan, skip: int) -> list[BaseMessage]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager, Callbacks
 from langchain_core.language_models import BaseChatModel
@@ -77,7 +78,7 @@ class Watcher(BaseCallbackHandler):
     """Sees what became of one attempt at a model call, however the model was reached.
 
     Attributes:
-        model: The name of the last model that ran.
+        model: The name of the last model that ran. Any that it called in turn do not count.
         streamed: Some of its output has reached callbacks, and so perhaps the user.
         reply: Its whole reply, once there is one.
     """
@@ -90,6 +91,7 @@ class Watcher(BaseCallbackHandler):
         self.streamed = False
         self.reply: AIMessage | None = None
         self._on_reply = on_reply
+        self._running: UUID | None = None
 
     def beside(self, callbacks: Callbacks) -> Callbacks:
         """A copy of `callbacks` with this handler added."""
@@ -102,7 +104,13 @@ class Watcher(BaseCallbackHandler):
     def on_chat_model_start(
         self, serialized: dict[str, Any], messages: list[list[BaseMessage]], **kwargs: Any
     ) -> None:
-        self.model = (kwargs.get("metadata") or {}).get("ls_model_name")
+        if self._running is None:
+            self._running = kwargs["run_id"]
+            self.model = (kwargs.get("metadata") or {}).get("ls_model_name")
+
+    def on_llm_error(self, error: BaseException, **kwargs: Any) -> None:
+        if self._running == kwargs["run_id"]:
+            self._running = None
 
     def on_llm_new_token(self, token: Any, **kwargs: Any) -> None:
         chunk = getattr(kwargs.get("chunk"), "message", None)
@@ -112,6 +120,9 @@ class Watcher(BaseCallbackHandler):
         self.streamed |= event["event"].startswith("content-block")
 
     def on_llm_end(self, response: LLMResult, **kwargs: Any) -> None:
+        if self._running != kwargs["run_id"]:
+            return
+        self._running = None
         generations = response.generations[0] if response.generations else []
         reply = getattr(generations[0], "message", None) if generations else None
         if isinstance(reply, AIMessage):

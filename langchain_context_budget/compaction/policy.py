@@ -12,7 +12,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -36,10 +36,11 @@ from langchain_context_budget.compaction.steps.tool_results import stub_tool_res
 from langchain_context_budget.compaction.steps.turns import Fold, Postponed
 from langchain_context_budget.compaction.summaries import Summaries
 from langchain_context_budget.compaction.summarizer import Summarizer, SummarizerLike, resolve
+from langchain_context_budget.compaction.turns import leading_system
 from langchain_context_budget.compaction.view import View, basis_of
-from langchain_context_budget.flow import Flow
+from langchain_context_budget.flow import HEAVY, Flow
 from langchain_context_budget.metering.gauge import Gauge
-from langchain_context_budget.metering.history import hash_of
+from langchain_context_budget.metering.history import hash_of, is_familiar
 from langchain_context_budget.metering.limits import model_name
 from langchain_context_budget.runs import renamed, unwrap
 
@@ -61,6 +62,14 @@ class Policy:
     ) -> None:
         self.gauge = Gauge(llm, budget)
         self._summaries = Summaries(Summarizer(summarizer, self.gauge))
+        self._warm = False  # The window and the vocabulary have been found.
+
+    def is_light(self, messages: Sequence[BaseMessage]) -> bool:
+        """Whether metering these messages is sure to be quick. A user's tokenizer may not be."""
+        if not self._warm or self.gauge.budget.tokenizer:
+            return False
+        system = leading_system(messages)
+        return is_familiar(system, messages[len(system) :])
 
     def draft(self, request: Request, record: Compaction | None = None) -> Draft:
         """The request as it stands under the record in force."""
@@ -76,8 +85,10 @@ class Policy:
             reason: Why to compact even if the draft seems not to need it.
             focus: What the summary should keep above all.
         """
-        if draft.easy and not reason:
+        easy, self._warm = draft.easy, True
+        if easy and not reason:
             return Plan(draft)
+        yield HEAVY
         optional = draft.fits and not reason
         steps = ("turns",) if reason == "requested" and draft.fits else draft.gauge.budget.steps
         goals = Goals.of(draft) if steps else None

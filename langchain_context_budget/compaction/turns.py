@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, compress, count, pairwise
+from itertools import chain, compress, count, pairwise, takewhile
 from typing import Any, Literal, NamedTuple
 
 from langchain_core.messages import (
@@ -80,10 +80,15 @@ def as_messages(items: Sequence[Any]) -> list[BaseMessage]:
     return list(items) if plain else convert_to_messages(items)
 
 
+def leading_system(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
+    """The system messages at the front. They may change on every call, so they are not history."""
+    return [*takewhile(lambda message: role_of(message) == "system", messages)]
+
+
 def split_system(messages: Sequence[BaseMessage]) -> tuple[list[BaseMessage], History]:
-    """The leading system messages, which may change on every call, and the history after them."""
-    start = next((at for at, m in enumerate(messages) if role_of(m) != "system"), len(messages))
-    return list(messages[:start]), History.of(messages[start:])
+    """The leading system messages, and the history after them."""
+    system = leading_system(messages)
+    return system, History.of(messages[len(system) :])
 
 
 class Traits(NamedTuple):
@@ -126,7 +131,8 @@ class Outline:
         task = latest = None
         if True in speaks:
             task, latest = speaks.index(True), len(speaks) - 1 - speaks[::-1].index(True)
-        return cls(roles, {at: traits[at] for at in compress(count(), traits)}, task, latest)
+        notable = dict(zip(compress(count(), traits), filter(None, traits), strict=True))
+        return cls(roles, notable, task, latest)
 
     @cached_property
     def turns(self) -> list[range]:

@@ -28,6 +28,8 @@ MARKS = "context_budget"
 MAX_DEPTH = 100
 _CACHE_BYTES = 64 * 2**20
 _BYTES_PER_MESSAGE = 2_500
+_GLANCE = 12
+_LITTLE = 30_000
 
 _to_json = json.JSONEncoder(default=repr, skipkeys=True).encode
 
@@ -56,15 +58,14 @@ class History:
         if shared == len(messages) == len(old.keys):
             return cls(messages, old)
         continues = shared >= len(old.keys) - 1
+        reusable = continues and len(old.places) < 2 * shared
         new = _Known(
             _mark(messages),
             old.fields[:shared],
             old.sizes[:shared],
             old.keys[:shared],
             old.chains[:shared],
-            old.places
-            if continues and len(old.places) < 2 * shared
-            else dict(zip(old.chains[:shared], count())),
+            old.places if reusable else dict(zip(old.chains[:shared], count())),
             {owner: items[:shared] for owner, items in old.derived.copy().items()},
         )
         chain = new.chains[-1] if shared else ""
@@ -109,6 +110,16 @@ def hash_of(text: str) -> str:
 def key_of(message: BaseMessage) -> str:
     """The content hash of one message."""
     return _hash(message)[0]
+
+
+def is_familiar(system: Sequence[BaseMessage], messages: Sequence[BaseMessage]) -> bool:
+    """Whether, at a glance, all but a little plain text of this request has been read before."""
+    new = [*system]
+    for at in range(len(messages))[: -_GLANCE - 1 : -1]:
+        if (at, _hint(messages[0]), _hint(messages[at])) in _cache:
+            break
+        new.append(messages[at])
+    return len(new) < _GLANCE and sum(len(str(m.content)) for m in new) < _LITTLE
 
 
 def forget_histories() -> None:
