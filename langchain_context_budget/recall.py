@@ -175,5 +175,6 @@ def _sources(
         if involved and all(call.get("name") == RECALL for call in involved):
             continue
         if (text := text_of(message)) and (message is not asking or documents_in(message)):
-            call = one_line(call_text(involved[0]), 80) if answered and involved else ""
-            yield Source(ref, role_of(message), text, call, id(message) in in_view)
+            asked = call_text(involved[0]) if answered and involved else ""
+            label = one_line(asked, 80 if asked.isascii() else 24)  # It must leave room for text.
+            yield Source(ref, role_of(message), text, label, id(message) in in_view)

@@ -29,8 +29,11 @@ _FAINTEST = 0.1
 _MOST_CANDIDATES = 400
 _MOST_MISSES = 8
 _MOST_OCCURRENCES = 4
+_MOST_LOOKALIKES = 10_000
 _LEADING = 3
 _IDENTIFIER = re.compile(r"(?=\S*(?:\d|\w[_./\\@:-]+\w))[!-~]+")
+_OPENS = re.compile(r"(?<!\w)|(?<=\\[nrt])|\W", re.ASCII)
+_CLOSES = re.compile(r"(?!\w)|(?<=\W)", re.ASCII)
 _BREAKS = [re.compile(p) for p in (r"\n", r"[.!?]\s|[。！？]|\\n", r"[\s,，]")]
 _HEADING = re.compile(r"(?<=[\n\r])(?=\s{0,8}\[(?:user|assistant|system|tool)\b)", re.IGNORECASE)
 
@@ -88,17 +91,7 @@ def _exact(query: str, sources: Sequence[Source], size: int) -> list[_Span]:
     """
     holders = [at for at, source in enumerate(sources) if query in source.text]
     holders = sorted(holders[:1] + holders[:0:-1], key=lambda at: sources[at].in_view)
-    # Not as part of a longer word, unless that is only an escape such as JSON's \n. Looking behind
-    # comes last so that the scan can skip ahead to the literal.
-    literal = re.escape(query)
-    whole = re.compile(rf"{literal}(?!\w)(?:(?<!\w{literal})|(?<=\\[nrt]{literal}))", re.ASCII)
-    found = [
-        [
-            (at, match.start())
-            for match in islice(whole.finditer(sources[at].text), _MOST_OCCURRENCES)
-        ]
-        for at in holders
-    ]
+    found = [[(at, start) for start in _occurrences(query, sources[at].text)] for at in holders]
     if not any(found):
         found = [[(at, sources[at].text.find(query))] for at in holders]
     places = [*islice(filter(None, chain.from_iterable(zip_longest(*found))), _MOST_CANDIDATES)]
@@ -107,12 +100,22 @@ def _exact(query: str, sources: Sequence[Source], size: int) -> list[_Span]:
         text = sources[at].text
         reach = _characters(text, reach)
         first = _boundary(text, start - reach, reach // 2)
-        return _Span(at, first, _boundary(text, start + len(query) + reach // 2, reach // 2))
+        end = start + min(len(query), reach) + reach // 2
+        return _Span(at, first, _boundary(text, end, reach // 2))
 
     spans = [around(at, start, size // 2) for at, start in places]
     beside = [near for span in spans[:_LEADING] for near in _beside(span, sources, size)]
     wider = [around(at, start, size * 2) for at, start in places[:_LEADING]]
     return [*spans[:_LEADING], *beside, *spans[_LEADING:], *wider]
+
+
+def _occurrences(query: str, text: str) -> Iterator[int]:
+    """The first few places where the query is not just a part of a longer word."""
+    matches = islice(re.finditer(re.escape(query), text), _MOST_LOOKALIKES)
+    whole = (
+        m.start() for m in matches if _OPENS.match(text, m.start()) and _CLOSES.match(text, m.end())
+    )
+    return islice(whole, _MOST_OCCURRENCES)
 
 
 def _beside(span: _Span, sources: Sequence[Source], size: int) -> Iterator[_Span]:

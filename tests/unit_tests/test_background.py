@@ -124,7 +124,8 @@ def test_calls_go_on_while_the_summary_is_written_and_a_later_one_applies_it(cha
         assert chat.say()[: len(before)] == before
     assert not chat.records
     gate.finish()
-    assert "Summary number 1." in text(digests(sent := chat.say()))
+    sent = chat.say()
+    assert "Summary number 1." in text(digests(sent))
     assert len(gate.prompts) == len(chat.records) == 1
     assert chat.records[0]["summarizer"]["reused"]
     for turn in range(1, chat.turns + 1):

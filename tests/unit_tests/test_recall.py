@@ -159,6 +159,13 @@ def test_an_answer_is_small_and_smaller_in_a_small_window(unit, window, most):
         assert 30 < tokens(recall(**args)) <= most
 
 
+def test_a_long_query_and_a_long_call_leave_room_for_the_answer():
+    url = "https://example.com/" + "".join(map(str, range(300)))
+    history = [*opening(), *step(f"{long(5)} Moved to {url} {long(6)}", about="订单🙂" * 50)]
+    agent = agent_on("middleware", ScriptedChatModel(window=1_200), summarizer="extractive")
+    assert "Moved to https://" in recaller(agent.invoke({"messages": history}))(query=url)
+
+
 def test_a_path_is_found_wherever_passages_would_be_cut():
     path = "/srv/app/billing/ledger_v2.py"
     for padding in range(440, 520, 9):
