@@ -19,7 +19,7 @@ from langchain_context_budget.budget import Budget
 from langchain_context_budget.compaction.summarizer import EXTRACTIVE, SummarizerLike
 from langchain_context_budget.compaction.text import one_line
 from langchain_context_budget.reporting import demo
-from langchain_context_budget.reporting.plain import inline
+from langchain_context_budget.reporting.plain import inline, printable
 from langchain_context_budget.reporting.replay import DEFAULT_MODEL, replay
 from langchain_context_budget.reporting.showing import needing
 from langchain_context_budget.reporting.transcripts import (
@@ -58,7 +58,7 @@ def _demo(args: argparse.Namespace) -> int:
     real = args.model or args.base_url
     llm = _real(args.model, args.base_url, max_tokens=demo.REPLY_TOKENS) if real else None
     for line in demo.demo(llm, args.window, args.invoices):
-        print(line, flush=True)
+        print(printable(line), flush=True)
     return 0
 
 

@@ -25,11 +25,11 @@ from langchain_context_budget.metering.reading import BudgetExceededError
 from langchain_context_budget.node import CompactionNode
 from langchain_context_budget.reporting import audit
 from langchain_context_budget.reporting.log import CompactionLog, headline
-from langchain_context_budget.reporting.plain import counted, printable
+from langchain_context_budget.reporting.plain import counted
 from langchain_context_budget.testing import ScriptedChatModel
 
 WINDOW = 3_000
-INVOICES = 24
+INVOICES = 30
 REPLY_TOKENS = 256
 
 _WIDTH = 96
@@ -125,4 +125,4 @@ def _account(log: CompactionLog) -> Iterator[str]:
 
 
 def _indented(text: str) -> str:
-    return fill(printable(text), _WIDTH, initial_indent="  ", subsequent_indent="    ")
+    return fill(text, _WIDTH, initial_indent="  ", subsequent_indent="    ")

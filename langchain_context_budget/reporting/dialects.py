@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
@@ -31,26 +33,40 @@ def looks_like_message(value: Any) -> bool:
     )
 
 
-def extend(messages: list[BaseMessage], saved: Any) -> None:
-    """Add what one saved message holds to a conversation.
+def messages_in(saved: Any) -> list[BaseMessage]:
+    """What one saved message holds. Anthropic's may hold several tool results.
 
     Raises:
         ValueError: With the cause, in a line that quotes next to nothing of the message.
     """
     if isinstance(saved, BaseMessage):
-        messages.append(saved)
-        return
+        return [saved]
     fields = _unwrapped(saved)
     try:
-        if fields.get("type") in _OUTPUT_ITEMS:
-            _add_item(messages, fields)
-        else:
-            messages.extend(_messages(fields))
+        return [*_messages(fields)]
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{first['loc'][0] if first['loc'] else 'it'}: {first['msg']}") from None
-    except (AttributeError, LookupError, TypeError) as error:
-        raise ValueError(f"it is malformed ({type(error).__name__}: {error})") from None
+    except KeyError as error:
+        raise ValueError(f"a part of it has no {error}") from None
+    except (AttributeError, TypeError) as error:
+        raise ValueError(f"a part of it has the wrong type: {error}") from None
+
+
+def joined(messages: Iterable[BaseMessage]) -> Iterator[BaseMessage]:
+    """The messages, with the Responses items of each reply gathered into one."""
+    for _, group in groupby(messages, attrgetter("type")):
+        run = [*group]
+        replies = [message for message in run if isinstance(message, AIMessage)]
+        if len(replies) < 2 or not any(_blocks(m.content, *_OUTPUT_ITEMS) for m in replies):
+            yield from run
+            continue
+        parts = ([m.content] if isinstance(m.content, str) else m.content for m in replies)
+        yield AIMessage(
+            [block for part in parts for block in part if block],
+            tool_calls=[call for m in replies for call in m.tool_calls],
+            invalid_tool_calls=[call for m in replies for call in m.invalid_tool_calls],
+        )
 
 
 def _unwrapped(saved: Any) -> dict[str, Any]:
@@ -66,6 +82,9 @@ def _unwrapped(saved: Any) -> dict[str, Any]:
         case {"type": "function_call_output"}:
             result = {"tool_call_id": saved.get("call_id"), "content": saved.get("output")}
             return {"role": "tool", **result}
+        case {"type": kind} if kind in _OUTPUT_ITEMS:
+            calls = [saved] if kind == "function_call" else []
+            return {"role": "assistant", "content": [saved], "tool_calls": calls}
         case dict():
             return saved
     raise ValueError(f"it is {one_line(as_text(saved), 20)!r}, not an object with a role")
@@ -79,8 +98,12 @@ def _messages(fields: dict[str, Any]) -> Iterator[BaseMessage]:
         content = "" if content is None else as_text(content)
     kept = {name: fields[name] for name in _FIELDS if fields.get(name) is not None}
     kept["id"] = None if fields.get("id") is None else str(fields["id"])
-    if not isinstance(kept.get("response_metadata", {}).get(MARKS, {}), dict):
-        raise ValueError(f"response_metadata.{MARKS} is not an object")
+    marks = kept.get("response_metadata", {}).get(MARKS, {})
+    if not all(isinstance(mark, str | bool) for mark in marks.values()):
+        raise ValueError(f"its response_metadata.{MARKS} is not as this package wrote it")
+    blocks = content if isinstance(content, list) else ()
+    if any(isinstance(b, dict) and not isinstance(b.get("type", ""), str) for b in blocks):
+        raise ValueError('the "type" of a content block is not a string')
     if role == "assistant":
         yield AIMessage(content, **kept, **_calls(fields, content))
         return
@@ -105,9 +128,9 @@ def _role(fields: dict[str, Any]) -> str:
     return role
 
 
-def _blocks(content: Any, kind: str) -> list[dict[str, Any]]:
+def _blocks(content: Any, *kinds: str) -> list[dict[str, Any]]:
     blocks = content if isinstance(content, list) else ()
-    return [block for block in blocks if isinstance(block, dict) and block.get("type") == kind]
+    return [block for block in blocks if isinstance(block, dict) and block.get("type") in kinds]
 
 
 def _calls(fields: dict[str, Any], content: Any) -> dict[str, Any]:
@@ -135,15 +158,3 @@ def _parsed(args: Any) -> Any:
         return json.loads(args, strict=False) if args and isinstance(args, str) else args or {}
     except (ValueError, RecursionError):
         return args
-
-
-def _add_item(messages: list[BaseMessage], item: dict[str, Any]) -> None:
-    calls = _calls({"tool_calls": [item]}, "") if item["type"] == "function_call" else {}
-    reply = AIMessage([item], **calls)
-    if messages and isinstance(last := messages[-1], AIMessage):
-        said = last.content if isinstance(last.content, list) else [last.content]
-        reply.content = [*filter(None, said), item]
-        reply.tool_calls[:0] = last.tool_calls
-        reply.invalid_tool_calls[:0] = last.invalid_tool_calls
-        messages.pop()
-    messages.append(reply)

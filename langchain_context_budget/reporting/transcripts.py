@@ -16,7 +16,7 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from langchain_context_budget.reporting.dialects import extend, looks_like_message
+from langchain_context_budget.reporting.dialects import joined, looks_like_message, messages_in
 
 MAX_BYTES = 200 * 2**20
 """The largest file, once it is decompressed."""
@@ -172,7 +172,7 @@ def _messages(items: Iterable[tuple[str, Any]], name: str) -> list[BaseMessage]:
     messages: list[BaseMessage] = []
     for place, item in items:
         try:
-            extend(messages, item)
+            messages += messages_in(item)
         except ValueError as error:
             raise TranscriptError(f"{name}: {place}: {error}") from None
-    return messages
+    return [*joined(messages)]

@@ -63,7 +63,7 @@ def test_the_demos_model_knows_only_what_it_is_sent():
 @pytest.mark.parametrize(("window", "rejections"), [(2_048, 1), (100_000, 0)])
 def test_the_demo_runs_on_a_server(run, window, rejections):
     with OpenAIChat(window, listed=True) as server:
-        status, out, _ = run("demo", "--base-url", f"{server.url}/v1", "--invoices", 36)
+        status, out, _ = run("demo", "--base-url", f"{server.url}/v1")
     assert (status, len(server.rejections)) == (0, rejections)
     assert out.index("It dies at") < out.index("It finishes all")
     assert audit.RULE in server.requests[-1].text
