@@ -63,7 +63,9 @@ class Budget:
             object.__setattr__(self, name, tuple(value))
         self._require("steps", set(self.steps) <= set(STEPS), f"chosen from {STEPS}")
         tokenizer = self.tokenizer
-        counts = tokenizer is None or callable(tokenizer) or hasattr(tokenizer, "encode")
+        # Version 1 of Hugging Face's `tokenizers` encodes with what `compile` returns.
+        methods = ("__call__", "encode", "compile")
+        counts = tokenizer is None or any(hasattr(tokenizer, name) for name in methods)
         counts &= not isinstance(tokenizer, str)
         self._require("tokenizer", counts, "a function, or an object with `encode`")
 

@@ -18,7 +18,7 @@ from langchain_context_budget.metering.media import is_media
 
 _OPENING = '<document ref="'
 _TAG = re.compile(rf'<(/?)document ref="([0-9a-f]{{{REF_LENGTH}}})"((?: \w+="[^"<>]*")*)>')
-_BLOCKS = frozenset({"document", "search_result", "text-plain"})
+_BLOCKS = ("document", "search_result", "text-plain")
 _NAMES = ("id", "source", "title")
 
 

@@ -12,6 +12,7 @@ from langchain_context_budget.compaction.text import (
     call_text,
     calls_of,
     content_text,
+    ends,
     one_line,
     sentences,
 )
@@ -30,6 +31,7 @@ _CHANGES = re.compile(r"(?i)write|edit|creat|updat|modif|delet|cancel|send|book|
 
 def summarize(previous: str, messages: Sequence[BaseMessage], tokens: int, count: Count) -> str:
     """Add `messages` to the `previous` summary, which keeps half the room or more."""
+    messages = ends(messages)
     old = [(_score(line), line) for line in _lines(previous)]
     new = [
         (score * (1 + at / len(messages)), line)

@@ -9,7 +9,8 @@ from langchain_context_budget.compaction.draft import Draft
 from langchain_context_budget.compaction.steps.documents import without_documents
 from langchain_context_budget.compaction.view import View
 
-_LOW_WATER = 0.5
+_LOW_WATER = 0.4
+_LEAST_TAIL = 800
 _LEAST_GAIN = 0.25
 _WORTH_STARTING = 0.95
 
@@ -23,9 +24,10 @@ class Goals:
         free: The room above the floor, less margins. Negative if the floor does not fit.
         high: The trigger, taken as a share of the free room. What is new is cut no further.
         low: The low-water mark. Shedding deeply makes compactions, and cache misses, rare.
+        tail: The room for the turns that stay verbatim. A small window still keeps short ones.
         start: A request that fits and is under this is left alone, even if a large floor has put
             it over the trigger.
-        least_gain: A request that fits is not compacted for less.
+        worthwhile: A request that fits is compacted only if that brings it down to this.
         digest: The sizes of the digest's parts.
     """
 
@@ -33,8 +35,9 @@ class Goals:
     free: int
     high: int
     low: int
+    tail: int
     start: int
-    least_gain: int
+    worthwhile: int
     digest: Sizes
 
     @classmethod
@@ -54,8 +57,10 @@ class Goals:
         passing = draft.cost([latest]) if latest and latest != draft.outline.task else 0
         digest = Sizes.of(span + passing, budget.digest_words).within(free * 3 // 5)
         high, low = least.tokens + span, least.tokens + int(span * _LOW_WATER)
+        tail = max(low - least.tokens - digest.total, min(span // 4, _LEAST_TAIL))
         start = least.tokens + int(span * _WORTH_STARTING)
-        return cls(least.tokens, free, high, low, start, int(span * _LEAST_GAIN), digest)
+        worthwhile = draft.tokens - int(span * _LEAST_GAIN)
+        return cls(least.tokens, free, high, low, tail, start, worthwhile, digest)
 
 
 def folded(draft: Draft, start: int, text: str | None = None, weights: str = "") -> View:

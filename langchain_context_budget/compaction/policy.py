@@ -12,10 +12,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 from langchain_core.language_models import BaseChatModel
@@ -33,7 +34,7 @@ from langchain_context_budget.compaction.steps.documents import shed_documents
 from langchain_context_budget.compaction.steps.media import shed_media
 from langchain_context_budget.compaction.steps.reasoning import drop_stale_reasoning
 from langchain_context_budget.compaction.steps.tool_results import stub_tool_results
-from langchain_context_budget.compaction.steps.turns import Fold, Postponed
+from langchain_context_budget.compaction.steps.turns import Postponed, fold_turns
 from langchain_context_budget.compaction.summaries import Summaries
 from langchain_context_budget.compaction.summarizer import Summarizer, SummarizerLike, resolve
 from langchain_context_budget.compaction.turns import leading_system
@@ -43,6 +44,14 @@ from langchain_context_budget.metering.gauge import Gauge
 from langchain_context_budget.metering.history import hash_of, is_familiar
 from langchain_context_budget.metering.limits import model_name
 from langchain_context_budget.runs import renamed, unwrap
+
+_Action = Callable[[Draft, Goals], Shed | Flow[Shed | None] | None]
+_STEPS: dict[str, _Action] = {
+    "media": shed_media,
+    "tool_results": stub_tool_results,
+    "documents": shed_documents,
+    "clip": clip,
+}
 
 
 @dataclass(frozen=True)
@@ -89,47 +98,23 @@ class Policy:
         if easy and not reason:
             return Plan(draft)
         yield HEAVY
-        optional = draft.fits and not reason
+        reason = reason or ("trigger" if draft.fits else "limit")
         steps = ("turns",) if reason == "requested" and draft.fits else draft.gauge.budget.steps
         goals = Goals.of(draft) if steps else None
-        if not goals or goals.free < 0 or (optional and draft.tokens < goals.start):
+        if not goals or goals.free < 0 or (reason == "trigger" and draft.tokens < goals.start):
             return _unchanged(draft)
-        actions: dict[str, Callable[[Draft, Goals], Shed | Flow[Shed | None] | None]] = {
-            "media": shed_media,
-            "tool_results": stub_tool_results,
-            "turns": Fold(self._summaries, draft, optional, focus, requested=reason == "requested"),
-            "documents": shed_documents,
-            "clip": clip,
-        }
-        done: list[tuple[str, Draft, Shed]] = []
-        current = draft
-        for name in steps:
-            outcome = actions[name](current, goals)
-            try:
-                shed = (yield from outcome) if isinstance(outcome, Generator) else outcome
-            except Postponed:
-                return Plan(draft)
-            if shed:
-                done.append((name, current, shed))
-                current = shed.draft
-                if (
-                    current.easy
-                    if name == "media"
-                    else current.fits and current.tokens <= goals.low
-                ):
-                    break
-        if done and (shed := drop_stale_reasoning(current)):
-            done.append(("reasoning", current, shed))
-            current = shed.draft
-        paid = any(shed.summarizer for _, _, shed in done)
-        slight = optional and not paid and draft.tokens - current.tokens < goals.least_gain
-        if not done or slight or not current.fits:
+        fold = partial(fold_turns, summaries=self._summaries, reason=reason, focus=focus)
+        try:
+            done = yield from _shed(draft, goals, steps, _STEPS | {"turns": fold})
+        except Postponed:
+            return Plan(draft)
+        result = done[-1].shed.draft if done else draft
+        paid = any(step.shed.summarizer for step in done)
+        slight = reason == "trigger" and not paid and result.tokens > goals.worthwhile
+        if not done or slight or not result.fits:
             return _unchanged(draft)
-        touched = {
-            before.name(at): before.original(at) for _, before, s in done for at in s.touched
-        }
-        record = _record(draft, done, reason or ("trigger" if optional else "limit"))
-        return Plan(current, record, tuple(touched.values()))
+        touched = {s.before.name(at): s.before.original(at) for s in done for at in s.shed.touched}
+        return Plan(result, _record(done, reason), tuple(touched.values()))
 
 
 class Policies:
@@ -154,15 +139,39 @@ class Policies:
             return self._known[key][1]
 
 
+class _Done(NamedTuple):
+    name: str
+    before: Draft
+    shed: Shed
+
+
+def _shed(
+    draft: Draft, goals: Goals, order: Sequence[str], actions: Mapping[str, _Action]
+) -> Flow[list[_Done]]:
+    """Run the steps in order, and stop at the first that gets there."""
+    done = []
+    for name in order:
+        outcome = actions[name](draft, goals)
+        if shed := (yield from outcome) if isinstance(outcome, Generator) else outcome:
+            done.append(_Done(name, draft, shed))
+            draft = shed.draft
+            # Too much media says nothing of tokens, which need only be under the trigger.
+            if draft.easy if name == "media" else draft.fits and draft.tokens <= goals.low:
+                break
+    if done and (shed := drop_stale_reasoning(draft)):
+        done.append(_Done("reasoning", draft, shed))
+    return done
+
+
 def _unchanged(draft: Draft) -> Plan:
     if not draft.fits:
         raise refusal(draft)
     return Plan(draft)
 
 
-def _record(first: Draft, done: list[tuple[str, Draft, Shed]], reason: Reason) -> Compaction:
-    last, request = done[-1][2].draft, first.request
-    history = request.history
+def _record(done: Sequence[_Done], reason: Reason) -> Compaction:
+    first, last = done[0].before, done[-1].shed.draft
+    request, history = first.request, first.request.history
     tip = history.chains[-1] if history else ""
     basis = history.chains[basis_of(history)] if history and reason != "requested" else tip
     view = {"basis": basis, "tip": tip, "scope": first.gauge.scope, **last.view.to_json()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from langchain_core.messages import BaseMessage
@@ -14,8 +14,10 @@ from langchain_context_budget.metering.media import is_media
 Count: TypeAlias = Callable[[str], int]
 Path: TypeAlias = list[str | int]
 
-CALL_BLOCKS = frozenset({"tool_use", "tool_call", "function_call"})
+CALL_BLOCKS = ("tool_use", "tool_call", "function_call")
 _REASONING_BLOCKS = frozenset({"thinking", "redacted_thinking", "reasoning", "reasoning_content"})
+_ENDS = 3_000
+_JSON = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True)
 _SENTENCE = re.compile(r"\S(?:[^\n.!?。！？]|[.!?](?=\S)){0,400}[.!?。！？]?")
 
 
@@ -37,7 +39,7 @@ def content_text(content: Any) -> str:
         return content
     if isinstance(content, list):
         return "\n".join(filter(None, map(content_text, content)))
-    kind = content.get("type") if isinstance(content, dict) else None
+    kind = str(content.get("type") or "") if isinstance(content, dict) else ""
     if kind in CALL_BLOCKS or kind in _REASONING_BLOCKS:
         return ""
     if is_media(content):
@@ -70,12 +72,17 @@ def strings_in(content: Any, path: Path) -> Iterator[tuple[Path, str]]:
 
 def to_json(value: Any) -> str:
     """Any value as JSON."""
-    return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+    return _JSON.encode(value)
 
 
 def as_text(value: Any) -> str:
     """A string as it is, and anything else as JSON."""
     return value if isinstance(value, str) else to_json(value)
+
+
+def ends(messages: Sequence[BaseMessage]) -> Sequence[BaseMessage]:
+    """The first and the last 3,000 messages, which is as many as a digest could draw on."""
+    return [*messages[:_ENDS], *messages[-_ENDS:]] if len(messages) > 2 * _ENDS else messages
 
 
 def sentences(text: str) -> Iterator[re.Match[str]]:

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import exp, log
 
 from langchain_core.messages import BaseMessage
 
-from langchain_context_budget.compaction.text import Count, calls_of, content_text, to_json
+from langchain_context_budget.compaction.text import Count, calls_of, content_text, ends, to_json
 from langchain_context_budget.compaction.turns import role_of
 
 LASTING = 1_000.0
@@ -23,24 +23,31 @@ LASTING = 1_000.0
 
 _SCANNED = 200_000
 _WEIGHTS = {"call": 6.0, "user": 4.0, "assistant": 3.0, "tool": 1.0, "system": 0.0}
-_FADE = 0.6
+_FADE = 0.8
+_REPEATS = 0.3
+_BY_SIZE = 0.7
+_CROWD = 20
 _OPENING_SHARE = 0.1
 _MISSES = 40
 
 _TOKEN = re.compile(
     r"https?://[^\s\"'<>|)\]]{4,200}|[$€£¥#/~]?\w(?:[\w@/.-]|(?<=\d)[,:](?=\d))*", re.A
 )
+_JOINT = re.compile(r"[/. ]")
+_MARKUP = re.compile(r"</\w+>|^@@ [^@\n]*@@", re.MULTILINE)
+_KEY = re.compile(r'"[\w -]{1,40}":')
 _EXACT = re.compile(r"\d|_|\w[./@]\w\w|[a-z][A-Z]|[A-Z]{3}|^/", re.A)
 _PHRASE = re.compile(
-    r"\"[\w -]{1,40}\": ?\"([^\"|<>\n]{2,60})\""
-    r"|`([^`|<>\s]{3,60})`"
-    r"|\b(?:class|def|func|function|fn|struct|interface) (\w{3,60})"
+    r"\"[\w -]{1,40}\": ?\"(\w[\w .,'@+/-]{1,59})\""
+    r"|`([^`\"<>\s]{3,60})`"
+    r"|\b(?:class|def|func|function|fn|struct|interface) (\w{3,60})(?=[(:<]| \{)"
     r"|\b((?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
     r" \d\d?(?:\w\w)?(?:, \d{4})?)\b"
     r"|(\d{1,4}[年月](?:\d\d?[月日号]){1,2})"
 )
 _NAME = re.compile(r"(?<=[a-z,] )(?:\d{1,5} )?[A-Z][a-z]{1,20}(?: [A-Z][a-z]{1,20}){1,3}")
-_SPEAKS_FOR_ITSELF = re.compile(r"https?:|[~/]|[\w.+-]+@|[A-Za-z_][A-Za-z_./-]*\d?[A-Za-z_./-]*$")
+_PATH_OR_SYMBOL = re.compile(r"\S*[a-z][/@]\S*|[A-Za-z]*[_.][A-Za-z_.]*|[a-z]+[A-Z][A-Za-z]*")
+_WORDY = re.compile(r"[a-z]{4}|^[A-Za-z]*$")
 _LABEL = re.compile(r"\b([^\W\d][\w-]*(?: [\w-]+){0,2})[\"'`*\s:：=\[(]{0,6}$")
 
 
@@ -75,25 +82,26 @@ def index(
     for value in earlier or ():
         weights[value.text] = value.weight if value.weight >= LASTING else value.weight * _FADE
     gained: dict[str, float] = defaultdict(float)
+    messages = ends(messages)
     for age, message in enumerate(messages, 1):
         recency = _FADE ** (1 - age / len(messages))
         for text, found, weight in _mentions(message):
             for name in found:
-                gained[name] += weight * recency
+                gained[name] += weight * recency * found[name] ** _REPEATS
                 sources.setdefault(name, text)
     for name, gain in gained.items():
         weights[name] = max(weights[name], min(weights[name] + gain, LASTING / 2))
+    shown = {name for message in visible for _, found, _ in _mentions(message) for name in found}
+    shown.update(*map(_pieces, shown.copy()))
     if earlier is None:
         opening = int(tokens * _OPENING_SHARE)
-        for name in sources:
+        for name in (name for name in sources if name not in shown):
             if (opening := opening - count(name) - 3) < 0:
                 break
             weights[name] = LASTING
-    shown = {name for message in visible for _, found, _ in _mentions(message) for name in found}
-    ranked = sorted(weights, key=lambda name: -weights[name] / (len(name) + 6) ** 0.7)
     candidates = (
         Value(name, labels[name] if name in labels else _label(name, sources[name]), weights[name])
-        for name in ranked
+        for name in _ranked(weights)
         if name not in shown or weights[name] >= LASTING
     )
     return _fill(candidates, tokens, count)
@@ -102,8 +110,7 @@ def index(
 def glimpse(text: str, tokens: int, count: Count) -> str:
     """The chief values of a text that is being cut, on one line."""
     text = _scanned(text)
-    found = _find(text, prose=False)
-    ranked = sorted(found, key=lambda name: -found[name] / (len(name) + 6) ** 0.7)
+    ranked = _ranked(_find(text, "tool"))
     values = _fill((Value(name, _label(name, text), 1) for name in ranked), tokens, count)
     return render(values)[0].replace("\n", "; ")
 
@@ -114,9 +121,7 @@ def render(values: Sequence[Value]) -> tuple[str, str]:
     for value in values:
         groups[value.label].append(value)
     lines = [
-        f"{label}: {' | '.join(v.text for v in group)}"
-        if label
-        else " ".join(v.text for v in group)
+        f"{label}: " * bool(label) + " ".join(_written(value.text) for value in group)
         for label, group in groups.items()
     ]
     steps = (round(2 * log(value.weight / LASTING)) for group in groups.values() for value in group)
@@ -128,11 +133,19 @@ def parse(text: str, weights: str) -> list[Value]:
     values: list[Value] = []
     letters = iter(weights)
     for line in filter(None, text.split("\n")):
-        label, labelled, rest = line.partition(": ")
-        for name in rest.split(" | ") if labelled else line.split(" "):
+        label = heading[1] if (heading := re.match(r'([^"]*?): ', line)) else ""
+        for name in re.findall(r'"[^"]*"|\S+', line[heading.end() if heading else 0 :]):
             weight = LASTING * exp((ord(next(letters, "m")) - ord("z")) / 2)
-            values.append(Value(name, label if labelled else "", weight))
+            values.append(Value(name.strip('"'), label, weight))
     return values
+
+
+def _written(name: str) -> str:
+    return f'"{name}"' if " " in name or name.endswith(":") else name
+
+
+def _ranked(weights: Mapping[str, float]) -> list[str]:
+    return sorted(weights, key=lambda name: -weights[name] / (len(name) + 6) ** _BY_SIZE)
 
 
 def _mentions(message: BaseMessage) -> Iterator[tuple[str, dict[str, int], float]]:
@@ -142,9 +155,9 @@ def _mentions(message: BaseMessage) -> Iterator[tuple[str, dict[str, int], float
     parts += [("call", to_json(call.get("args"))) for call in calls_of(message)]
     for source, text in parts:
         text = _scanned(text)
-        found = _find(text, prose=source in ("user", "assistant"))
+        found = _find(text, source)
         # One value among hundreds in a listing is less likely to be wanted than one among five.
-        yield text, found, _WEIGHTS[source] / (1 + len(found) / 20) ** 0.5
+        yield text, found, _WEIGHTS[source] / (1 + len(found) / _CROWD) ** 0.5
 
 
 def _scanned(text: str) -> str:
@@ -153,12 +166,15 @@ def _scanned(text: str) -> str:
     return re.sub(r"\\+[nrt]", "\n", text).replace('\\"', '"') if "\\" in text else text
 
 
-def _find(text: str, *, prose: bool) -> dict[str, int]:
+def _find(text: str, source: str) -> dict[str, int]:
     """The values in a text, in order, with how often each occurs."""
     found: dict[str, int] = defaultdict(int)
-    for token in _TOKEN.findall(text):
+    # A key in a tool's JSON serves as a label. One in a program is a value like any other.
+    data = source == "tool" and text.startswith(("{", "["))
+    for token in _TOKEN.findall((_KEY if data else _MARKUP).sub("", text)):
         if not (token.isalpha() and (token.islower() or token.istitle())):
             found[token.rstrip(".-/,")] += 1
+    prose = source in ("user", "assistant")
     least = 2 if prose else 4
     exact = {
         name: times
@@ -166,26 +182,41 @@ def _find(text: str, *, prose: bool) -> dict[str, int]:
         if (least if name.isdigit() else 3) <= len(name) <= 200 and _EXACT.search(name)
     }
     phrases = ["".join(groups) for groups in _PHRASE.findall(text)]
+    phrases = [phrase.removesuffix("()") for phrase in phrases]
     return dict.fromkeys([*phrases, *(_NAME.findall(text) if prose else ())], 1) | exact
 
 
+def _pieces(name: str) -> Iterator[str]:
+    """What can be read off a compound value: its parts, and its beginnings and ends."""
+    for joint in _JOINT.finditer(name):
+        yield from (name[: joint.start()], name[joint.end() :])
+    yield from _JOINT.split(name)
+
+
 def _label(name: str, source: str) -> str:
-    if _SPEAKS_FOR_ITSELF.match(name) and " " not in name:
+    """The key or the words ahead of a value. A path or a symbol needs none."""
+    if _PATH_OR_SYMBOL.fullmatch(name):
         return ""
     at = source.find(name)
-    label = _LABEL.search(source[max(at - 32, 0) : at].rpartition("\n")[2])
-    return label[1] if label else "other" if " " in name else ""
+    ahead = source[max(at - 32, 0) : at].rpartition("\n")[2]
+    keyed = ahead.endswith(('": "', '":"'))
+    label = _LABEL.search(ahead) if keyed or not _WORDY.search(name) or " " in name else None
+    return label[1] if label else ""
 
 
 def _fill(candidates: Iterable[Value], tokens: int, count: Count) -> list[Value]:
     chosen: list[Value] = []
     labels, misses = {""}, 0
+    within: set[str] = set()
     for value in candidates:
-        cost = count(f" | {value.text}" if value.label else f" {value.text}")
+        if value.text in within:
+            continue
+        cost = count(f" {_written(value.text)}")
         cost += 0 if value.label in labels else count(value.label) + 1
         if cost <= tokens:
             chosen.append(value)
             labels.add(value.label)
+            within.update(_pieces(value.text))
             tokens -= cost
         elif (misses := misses + 1) > _MISSES:
             break

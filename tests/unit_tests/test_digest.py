@@ -59,7 +59,12 @@ def test_the_index_holds_each_kind_of_value_with_a_label_where_it_needs_one():
     told = [AIMessage("Noted."), HumanMessage("The deposit of $1,200.50 is due 2027-03-04.")]
     sent = Thread("wrapper", 8_000).send(*opening(), *facts, *told, *history(120)[2:])
     (index,) = part(sent, "exact_values")
-    labelled = ["order_id: #W5918442", "total: 1249.5", "name: Ada Byron", "deposit of: $1,200.50"]
+    labelled = [
+        "order_id: #W5918442",
+        "total: 1249.5",
+        'name: "Ada Byron"',
+        "deposit of: $1,200.50",
+    ]
     plain = ["2027-03-04", "src/billing/ledger.py", "close_books", "https://example.com/a?b=1"]
     assert [value for value in (*labelled, *plain) if value not in index] == []
 

@@ -67,8 +67,13 @@ class Run:
 
 
 @pytest.fixture(params=["a store", "no store"])
-def run(request, entry):
-    return Run(entry, InMemoryStore() if request.param == "a store" else None)
+def store(request):
+    return InMemoryStore() if request.param == "a store" else None
+
+
+@pytest.fixture
+def run(entry, store):
+    return Run(entry, store)
 
 
 def test_the_model_sees_a_small_schema_with_no_state():
@@ -77,8 +82,8 @@ def test_the_model_sees_a_small_schema_with_no_state():
     assert tokens(json.dumps(schema, separators=(",", ":"))) < 90
 
 
-def test_a_stubbed_result_comes_back_whole(run):
-    result = long(1, 1_500)
+def test_a_stubbed_result_comes_back_whole(entry, store):
+    run, result = Run(entry, store, steps=["tool_results"]), long(1, 1_500)
     run.send(*opening(), *step(result))
     sent = run.send(HumanMessage("More."), *step(prose(700)))
     ref = re.search(r"shed, ref=(\w+)\. Use recall", sent)[1]
@@ -106,7 +111,6 @@ def test_a_shed_document_comes_back_whole(run):
     assert read_all(run.recall, ref) == docs[int(n)].page_content
 
 
-@pytest.mark.parametrize("store", [InMemoryStore(), None], ids=["a store", "no store"])
 def test_a_document_that_only_the_system_prompt_held_comes_back_whole(store):
     docs = [Document(long(n, 900), id=f"doc-{n}") for n in range(4)]
     model, middleware = ScriptedChatModel(window=3_000), [ContextBudgetMiddleware()]

@@ -42,12 +42,13 @@ def clip(draft: Draft, goals: Goals) -> Shed | None:
     # A pin keeps its whole turn, and what that holds besides can be as large as the newest.
     positions = sorted({*newest, *outline.staying} - outline.protected - outline.ours)
     media = media_in(draft, positions)
-    excess = draft.tokens - goals.high
+    goal = (goals.low + goals.high) // 2  # Room for a next turn, without another compaction.
+    excess = draft.tokens - goal
     words = draft.cost(positions) - sum(draft.estimate.media[at] for at in positions)
     dropped = 0
     while dropped < len(media) and excess > words - len(positions) * _MARKER_TOKENS * 5:
         dropped += 1
-        excess = without_media(draft, media[:dropped]).draft.tokens - goals.high
+        excess = without_media(draft, media[:dropped]).draft.tokens - goal
     lighter = without_media(draft, media[:dropped])
     texts = [text for at in positions for text in _texts(lighter.draft, at, newest)]
     room, shed = sum(text.cost for text in texts) - excess, lighter

@@ -12,13 +12,14 @@ from langchain_context_budget.compaction.draft import Draft, Shed
 from langchain_context_budget.compaction.goals import Goals, folded
 from langchain_context_budget.compaction.marks import id_of, marks_of
 from langchain_context_budget.compaction.originals import restore
+from langchain_context_budget.compaction.records import Reason
 from langchain_context_budget.compaction.summaries import Summaries
 from langchain_context_budget.compaction.summarizer import Brief, Summary
 from langchain_context_budget.compaction.turns import user_words
 from langchain_context_budget.flow import Flow
 from langchain_context_budget.metering.history import key_of
 
-_TASK_CHARACTERS = 800
+_TASK_CHARACTERS = 500
 _LEAST_WORTH_A_SUMMARY = 300
 
 
@@ -26,82 +27,93 @@ class Postponed(Exception):
     """The summary is being written in the background, and the request fits meanwhile."""
 
 
-@dataclass(frozen=True)
-class Fold:
-    """The step, with what it needs beyond the draft.
+def fold_turns(
+    draft: Draft, goals: Goals, *, summaries: Summaries, reason: Reason, focus: str | None
+) -> Flow[Shed | None]:
+    """Fold all but the last `keep_turns`, or more where those do not fit under the mark."""
+    outline, request = draft.outline, draft.request
+    start = _first_kept(draft, goals)
+    read = [at for at in range(start) if at not in outline.staying and at not in outline.ours]
+    if not read or not _worthwhile(draft, goals, draft.cost(read), reason):
+        return None
+    background = draft.gauge.budget.background and not summaries.summarizer.free
+    if background:
+        # If the user speaks again before the summary is applied, what is now their latest message
+        # folds too. A summary that had skipped it would be wasted.
+        read = sorted({*read, *(at for at in outline.asking if at < start)} - outline.fixed)
+    digests = [m for m in draft.messages[:start] if marks_of(m).get("role") == "digest"]
+    originals = yield from restore(request, [draft.original(at) for at in read])
+    fold = _Fold(
+        draft, goals, Digest.parse(digests[-1]) if digests else Digest(), read, originals, start
+    )
+    brief = fold.brief(focus)
+    keys = summaries.keys(brief, [*map(key_of, originals)])
+    if background and reason != "requested":
+        if reason != "trigger":
+            yield from summaries.wait(request, keys)
+        ready = yield from summaries.longest(request, keys)
+        if ready and fold.ends_well(ready[0]) and (shed := fold.shed(*ready)).draft.fits:
+            return shed
+        if reason == "trigger":
+            summaries.start(request, brief, keys)
+            raise Postponed
+    return fold.shed(len(read), (yield from summaries.get(request, brief, keys)))
 
-    Attributes:
-        before: The draft as it was when this compaction began.
-        optional: That draft fits, and nobody asked for a compaction.
-        focus: What the summary should keep above all.
-        requested: The user asked for it.
+
+@dataclass(frozen=True)
+class _Fold:
+    """A fold up to `start`, whose summarizer reads the `originals` of the positions in `read`.
+
+    A summary that was begun some turns ago covers only the first of those, and folds only them.
     """
 
-    summaries: Summaries
-    before: Draft
-    optional: bool
-    focus: str | None
-    requested: bool
+    draft: Draft
+    goals: Goals
+    earlier: Digest
+    read: Sequence[int]
+    originals: Sequence[BaseMessage]
+    start: int
 
-    def __call__(self, draft: Draft, goals: Goals) -> Flow[Shed | None]:
-        """Fold all but the last `keep_turns`, or fewer where they do not fit under the mark."""
-        outline = draft.outline
-        start = _first_kept(draft, goals)
-        gone = [at for at in range(start) if at not in outline.staying and at not in outline.ours]
-        if not gone or not self._worthwhile(draft, goals, gone):
-            return None
-        digests = [m for m in draft.messages[:start] if marks_of(m).get("role") == "digest"]
-        earlier = Digest.parse(digests[-1]) if digests else Digest()
-        originals = yield from restore(draft.request, [draft.original(at) for at in gone])
-        task = user_words(draft.messages[outline.task]) if outline.task is not None else ""
-        count, sizes = draft.gauge.meter.count, goals.digest
-        brief = Brief(
-            originals, earlier.summary, task[:_TASK_CHARACTERS], self.focus, sizes.summary, count
-        )
-        keys = self.summaries.keys(brief, [key_of(message) for message in originals])
+    def brief(self, focus: str | None) -> Brief:
+        draft, at = self.draft, self.draft.outline.task
+        task = "" if at is None else user_words(draft.messages[at])[:_TASK_CHARACTERS]
+        tokens, count = self.goals.digest.summary, draft.gauge.meter.count
+        return Brief(self.originals, self.earlier.summary, task, focus, tokens, count)
 
-        def finish(covered: int, summary: Summary) -> Shed:
-            end = start if covered == len(gone) else gone[covered]
-            visible = [draft.messages[at] for at in outline.staying if at < end]
-            visible += [*draft.request.preamble, *draft.system, *draft.messages[end:]]
-            digest = earlier.extended(summary.text, originals[:covered], visible, sizes, count)
-            view = folded(draft, end, *digest.render(recall=draft.request.toolset.recall))
-            run = summary.run.copy()
-            run["unread"] = [*dict.fromkeys(run["unread"] + _lost(originals[:covered]))]
-            return Shed(draft.under(view), gone[:covered], summarizer=run)
+    def ends_well(self, covered: int) -> bool:
+        """Whether that many messages end with a turn, and past any older digest."""
+        outline, end = self.draft.outline, self._end(covered)
+        return outline.roles[end] != "tool" and end > max(outline.ours, default=-1)
 
-        if draft.gauge.budget.background and not self.summaries.summarizer.free:
-            if not self.optional:
-                yield from self.summaries.wait(draft.request, keys)
-            ready = yield from self.summaries.longest(draft.request, keys)
-            if ready and not self.requested and _whole(draft, gone, ready[0], start):
-                shed = finish(*ready)
-                if shed.draft.fits:
-                    return shed
-            if self.optional:
-                self.summaries.start(draft.request, brief, keys)
-                raise Postponed
-        return finish(len(gone), (yield from self.summaries.get(draft.request, brief, keys)))
+    def shed(self, covered: int, summary: Summary) -> Shed:
+        draft, staying, end = self.draft, self.draft.outline.staying, self._end(covered)
+        pairs = zip(self.read[:covered], self.originals, strict=False)
+        gone = {at: message for at, message in pairs if at not in staying}
+        visible = [*draft.request.preamble, *draft.system, *draft.messages[end:]]
+        visible += [draft.messages[at] for at in staying if at < end]
+        sizes, count = self.goals.digest, draft.gauge.meter.count
+        digest = self.earlier.extended(summary.text, [*gone.values()], visible, sizes, count)
+        view = folded(draft, end, *digest.render(recall=draft.request.toolset.recall))
+        # These were edited in the transcript, and their originals could not be had.
+        stubs = [id_of(message) for message in gone.values() if "ref" in marks_of(message)]
+        run = summary.run.copy()
+        run["unread"] = [*dict.fromkeys(run["unread"] + stubs)]
+        return Shed(draft.under(view), [*gone], summarizer=run)
 
-    def _worthwhile(self, draft: Draft, goals: Goals, gone: Sequence[int]) -> bool:
-        """Judged before the summary is paid for."""
-        size = draft.cost(gone)
-        if self.optional:
-            growth = min(goals.digest.total - draft.cost(draft.outline.ours), size)
-            return self.before.tokens - draft.tokens + size - growth >= goals.least_gain
-        excess = draft.tokens + draft.estimate.margin - draft.room.limit
-        return size >= min(excess, _LEAST_WORTH_A_SUMMARY)
+    def _end(self, covered: int) -> int:
+        return self.start if covered == len(self.read) else self.read[covered]
 
 
 def _first_kept(draft: Draft, goals: Goals) -> int:
     """Where the verbatim tail starts. It holds the newest turn, and nothing of an older digest."""
     outline = draft.outline
-    turns = [turn for turn in outline.turns if turn.start > max(outline.ours, default=-1)]
+    last_of_ours = max(outline.ours, default=-1)
+    recent = outline.turns[-max(draft.gauge.budget.keep_turns, 1) :]
+    turns = [turn for turn in recent if turn.start > last_of_ours]
     if not turns:
         return 0
-    room = goals.low - goals.floor - goals.digest.total
-    start = turns[-1].start
-    for turn in reversed(turns[-max(draft.gauge.budget.keep_turns, 1) :]):
+    room, start = goals.tail, turns[-1].start
+    for turn in reversed(turns):
         room -= draft.cost(at for at in turn if at not in outline.staying)
         if room < 0:
             break
@@ -109,12 +121,10 @@ def _first_kept(draft: Draft, goals: Goals) -> int:
     return start
 
 
-def _whole(draft: Draft, gone: Sequence[int], covered: int, start: int) -> bool:
-    """Whether the first `covered` messages end with a turn, and past any older digest."""
-    end = start if covered == len(gone) else gone[covered]
-    return draft.outline.roles[end] != "tool" and end > max(draft.outline.ours, default=-1)
-
-
-def _lost(messages: Sequence[BaseMessage]) -> list[str]:
-    """Messages that were edited in the transcript, and whose originals could not be had."""
-    return [id_of(message) for message in messages if "ref" in marks_of(message)]
+def _worthwhile(draft: Draft, goals: Goals, size: int, reason: Reason) -> bool:
+    """Whether to fold this many tokens, judged before the summary is paid for."""
+    if reason == "trigger":
+        growth = min(goals.digest.total - draft.cost(draft.outline.ours), size)
+        return draft.tokens - size + growth <= goals.worthwhile
+    excess = draft.tokens + draft.estimate.margin - draft.room.limit
+    return size >= min(excess, _LEAST_WORTH_A_SUMMARY)
