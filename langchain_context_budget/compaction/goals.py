@@ -9,9 +9,9 @@ from langchain_context_budget.compaction.draft import Draft
 from langchain_context_budget.compaction.steps.documents import without_documents
 from langchain_context_budget.compaction.view import View
 
-_LOW_WATER = 0.4
-_LEAST_TAIL = 800
-_LEAST_GAIN = 0.25
+_LOW_WATER = 0.35
+_LEAST_TAIL = 600
+_LEAST_GAIN = 0.35
 _WORTH_STARTING = 0.95
 
 

@@ -23,12 +23,13 @@ LASTING = 1_000.0
 
 _SCANNED = 200_000
 _WEIGHTS = {"call": 6.0, "user": 4.0, "assistant": 3.0, "tool": 1.0, "system": 0.0}
-_FADE = 0.8
-_REPEATS = 0.3
+_FADE = 0.88
+_REPEATS = 0.6
 _BY_SIZE = 0.7
 _CROWD = 20
 _OPENING_SHARE = 0.1
 _MISSES = 40
+_STEPS = 8
 
 _TOKEN = re.compile(
     r"https?://[^\s\"'<>|)\]]{4,200}|[$€£¥#/~]?\w(?:[\w@/.-]|(?<=\d)[,:](?=\d))*", re.A
@@ -116,7 +117,7 @@ def glimpse(text: str, tokens: int, count: Count) -> str:
 
 
 def render(values: Sequence[Value]) -> tuple[str, str]:
-    """The index as text, a line for each label, and its weights as one letter a value."""
+    """The index as text, a line for each label, and its weights as one character a value."""
     groups: dict[str, list[Value]] = defaultdict(list)
     for value in values:
         groups[value.label].append(value)
@@ -124,8 +125,8 @@ def render(values: Sequence[Value]) -> tuple[str, str]:
         f"{label}: " * bool(label) + " ".join(_written(value.text) for value in group)
         for label, group in groups.items()
     ]
-    steps = (round(2 * log(value.weight / LASTING)) for group in groups.values() for value in group)
-    return "\n".join(lines), "".join(chr(ord("z") + max(step, -25)) for step in steps)
+    steps = (round(_STEPS * log(value.weight / LASTING)) for group in groups.values() for value in group)
+    return "\n".join(lines), "".join(chr(ord("~") + max(step, -90)) for step in steps)
 
 
 def parse(text: str, weights: str) -> list[Value]:
@@ -135,7 +136,7 @@ def parse(text: str, weights: str) -> list[Value]:
     for line in filter(None, text.split("\n")):
         label = heading[1] if (heading := re.match(r'([^"]*?): ', line)) else ""
         for name in re.findall(r'"[^"]*"|\S+', line[heading.end() if heading else 0 :]):
-            weight = LASTING * exp((ord(next(letters, "m")) - ord("z")) / 2)
+            weight = LASTING * exp((ord(next(letters, "F")) - ord("~")) / _STEPS)
             values.append(Value(name.strip('"'), label, weight))
     return values
 
