@@ -10,7 +10,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.base import GetOp, PutOp
 from langgraph.store.memory import InMemoryStore
 
-from langchain_context_budget import aforget, forget
+from langchain_context_budget import Budget, aforget, forget
 from langchain_context_budget.compaction.storage import Memory
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.support import format_1
@@ -248,3 +248,12 @@ def test_a_summary_stored_in_format_1_is_not_paid_for_again():
     graph, _ = format_1.agent("node", store)
     state = graph.invoke({"messages": format_1.history()}, format_1.THREAD)
     assert state["compactions"][0]["summarizer"]["reused"]
+
+
+def test_a_worker_that_would_cut_earlier_takes_the_summary_that_is_stored(entry):
+    store, prompts, config = InMemoryStore(), Prompts(), new_thread()
+    for keep_turns in (2, 6):  # Workers that have calibrated apart differ in the same way.
+        graph, model = worker(entry, store, prompts, budget=Budget(keep_turns=keep_turns))
+        graph.invoke({"messages": history()}, config)
+        assert digests(model.requests[0])
+    assert sum("kiln_7.</assistant>" in prompt for prompt in prompts) == 1
