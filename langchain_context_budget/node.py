@@ -32,6 +32,9 @@ from langchain_context_budget.metering.meter import Estimate
 from langchain_context_budget.rewrite import Channels, channels_of, replacing, rewriting
 from langchain_context_budget.runs import unwrap
 
+_AWAITED = 40_000
+"""Messages, over all threads, in the requests whose replies are awaited."""
+
 _NO_LOG = (
     "This graph's state has no `compactions` key, so LangGraph would discard CompactionNode's "
     "records. Derive the state from BudgetState."
@@ -79,7 +82,7 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
         self._on_compaction = on_compaction
         self._memory = Memory()
         self._sent: LRUCache[tuple[str, str], Estimate] = LRUCache(
-            500_000, lambda estimate: min(len(estimate.costs) + 100, 500_000)
+            _AWAITED, lambda estimate: min(len(estimate.rows) + 10, _AWAITED)
         )
         self._lock = threading.Lock()
 

@@ -1,6 +1,6 @@
 """The digest: a summary, the user's own words and an index of exact values, in one fenced text.
 
-The text is the digest's whole state, but for one character of weight a value. So the next digest can
+The text is its whole state, but for one character of weight for each value. So the next digest can
 be built from a transcript that holds nothing else.
 """
 

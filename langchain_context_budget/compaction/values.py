@@ -125,7 +125,9 @@ def render(values: Sequence[Value]) -> tuple[str, str]:
         f"{label}: " * bool(label) + " ".join(_written(value.text) for value in group)
         for label, group in groups.items()
     ]
-    steps = (round(_STEPS * log(value.weight / LASTING)) for group in groups.values() for value in group)
+    steps = (
+        round(_STEPS * log(value.weight / LASTING)) for group in groups.values() for value in group
+    )
     return "\n".join(lines), "".join(chr(ord("~") + max(step, -90)) for step in steps)
 
 

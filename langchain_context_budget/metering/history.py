@@ -26,8 +26,10 @@ MARKS = "context_budget"
 """Our key in a message's `response_metadata`, the one field that no client sends."""
 
 MAX_DEPTH = 100
-_CACHE_BYTES = 64 * 2**20
-_BYTES_PER_MESSAGE = 2_500
+_CACHE_BYTES = 96 * 2**20
+_BYTES_PER_MESSAGE = 2_000
+_SENT = ("content", "tool_calls", "invalid_tool_calls", "additional_kwargs")
+_EMPTY: tuple[Any, Any] = ({}, [])
 _GLANCE = 12
 _LITTLE = 30_000
 
@@ -40,7 +42,6 @@ class History:
     Attributes:
         keys: Each message's content hash. Equal messages have equal keys, whatever their ids.
         chains: For each message, the hash of it and of all that precede it.
-        sizes: The characters in each.
         derived: Lists with one item a message, filled from the front by whoever owns the key.
             An item may depend on its message and on earlier ones. The items of an unchanged
             prefix are handed on to the next `History` of the same conversation.
@@ -48,8 +49,7 @@ class History:
 
     def __init__(self, messages: Sequence[BaseMessage], known: _Known) -> None:
         self.messages, self._places = messages, known.places
-        self.keys, self.chains, self.sizes = known.keys, known.chains, known.sizes
-        self.derived = known.derived
+        self.keys, self.chains, self.derived = known.keys, known.chains, known.derived
 
     @classmethod
     def of(cls, messages: Sequence[BaseMessage]) -> History:
@@ -73,7 +73,7 @@ class History:
             new.fields.append(_snapshot(message))
             key, size = _hash(message)
             new.keys.append(key)
-            new.sizes.append(size)
+            new.sizes.append(size + (new.sizes[-1] if at else 0))
             new.chains.append(chain := hash_of(chain + key))
             new.places[chain] = at
         with _lock:
@@ -132,14 +132,14 @@ def forget_histories() -> None:
 class _Known:
     mark: Hashable
     fields: list[dict[str, Any]]
-    sizes: list[int]
+    sizes: list[int]  # The characters up to and including each message.
     keys: list[str]
     chains: list[str]
     places: dict[str, int]
     derived: dict[Hashable, list[Any]]
 
     def weight(self) -> int:
-        return sum(self.sizes) + _BYTES_PER_MESSAGE * len(self.sizes)
+        return sum(self.sizes[-1:]) + _BYTES_PER_MESSAGE * len(self.sizes)
 
 
 _cache: LRUCache[Hashable, _Known] = LRUCache(_CACHE_BYTES, _Known.weight)
@@ -187,10 +187,14 @@ class _Unread:
 
 
 def _snapshot(message: BaseMessage) -> dict[str, Any]:
-    fields = vars(message)
-    unread = fields.get("artifact") is not None
-    snapshot: dict[str, Any] = _copy(fields | {"artifact": _Unread()} if unread else fields)
-    return snapshot
+    """What is sent is copied. Metadata is shared, so that it too compares by identity."""
+    fields = vars(message).copy()
+    for name in _SENT:
+        if isinstance(value := fields.get(name), (dict, list)):
+            fields[name] = _copy(value) if value else _EMPTY[isinstance(value, list)]
+    if fields.get("artifact") is not None:
+        fields["artifact"] = _Unread()
+    return fields
 
 
 def _copy(value: Any, depth: int = MAX_DEPTH) -> Any:

@@ -76,13 +76,12 @@ class Ledger:
         messages = history.messages
         earlier = (messages[at] for at in reversed(range(first)))
         calls = next((len(m.tool_calls) for m in earlier if isinstance(m, AIMessage)), 0)
-        new, characters = [], 0
+        prices = []
         for message, key in zip(messages[first:], history.keys[first:], strict=True):
             fields = vars(message)
             calls = len(fields["tool_calls"]) if "tool_calls" in fields else calls
-            new.append((message, key, calls > 1 and "tool_call_id" in fields))
-            characters += len(message.content)
-        return self._counter.each(lambda item: self.messages.price(*item), new, characters)
+            prices.append(self.messages.price(message, key, calls > 1 and "tool_call_id" in fields))
+        return prices
 
     def _row(self, last: Row, at: int, message: BaseMessage, price: Price, weights: Kinds) -> Row:
         total, start, turn = last.total, last.start, last.turn

@@ -50,26 +50,39 @@ class Estimate:
         margin: How far the provider's count may exceed `tokens`.
         tools: Tool schemas, the hidden tool prompt, the response schema and prompt keywords.
         system: The cost of each leading system message.
-        costs: The cost of each other message. The parts need not add up to `tokens` exactly.
-        media: The share of each of `costs` that is media.
         size: Approximate bytes on the wire.
         images: The number of images.
         counted_with: The vocabulary or tokenizer, or that there was none.
         exact: Whether that is the model's own tokenizer.
         request: What `Meter.commit` needs to know. It holds no text.
+        rows: The ledger of the other messages.
     """
 
     tokens: int
     margin: int
     tools: int
     system: list[int]
-    costs: list[int]
-    media: list[int]
     size: int
     images: int
     counted_with: str
     exact: bool
     request: Request = field(repr=False, compare=False)
+    rows: list[Row] = field(repr=False, compare=False)
+
+    @cached_property
+    def costs(self) -> list[int]:
+        """The cost of each other message. The parts need not add up to `tokens` exactly."""
+        last = self.rows[-1] if self.rows else EMPTY
+        turn = max(last.start, last.turn)
+        settled = map(attrgetter("settled"), self.rows[last.start : turn])
+        return [*[0] * last.start, *settled, *map(attrgetter("cost"), self.rows[turn:])]
+
+    @cached_property
+    def media(self) -> list[int]:
+        """The share of each of `costs` that is media."""
+        last = self.rows[-1] if self.rows else EMPTY
+        start = last.start if last.images or last.total.media else len(self.rows)
+        return [*[0] * start, *map(attrgetter("media"), self.rows[start:])]
 
 
 class Meter:
@@ -126,20 +139,18 @@ class Meter:
             hash_of(keywords.key + "".join(keys)), head, history, rows, keywords.hosted
         )
         tokens, margin = anchors.predict(request)
-        costs, media = _columns(rows, last)
         own = family.tokenizer == "own" and counter.encode is not None
         return Estimate(
             tokens=round(tokens),
             margin=math.ceil(margin),
             tools=max(round(keywords.kinds.dot(weights)), 0),
             system=[costs_of(price, weights)[1] for price in leading],
-            costs=costs,
-            media=media,
             size=keywords.size + last.size + sum(price.size for price in leading),
             images=last.images + sum(price.images for price in leading),
             counted_with=counter.name,
             exact=bool(counter.source) or (own and anchors.agrees),
             request=request,
+            rows=rows,
         )
 
     def commit(self, estimate: Estimate, reply: AIMessage) -> bool:
@@ -205,13 +216,3 @@ def _api_of(llm: BaseChatModel | None, kwargs: dict[str, Any]) -> Api:
         return "vertex" if vertex else None
     tools = [tool if isinstance(tool, dict) else {} for tool in kwargs.get("tools") or ()]
     return "responses" if choose(llm, {**kwargs, "tools": tools}) else None
-
-
-def _columns(rows: list[Row], last: Row) -> tuple[list[int], list[int]]:
-    """Each message's cost and media, as the request that ends with `last` has them."""
-    free, turn = [0] * last.start, max(last.start, last.turn)
-    settled = map(attrgetter("settled"), rows[last.start : turn])
-    current = map(attrgetter("cost"), rows[turn:])
-    if last.images or last.total.media:
-        return [*free, *settled, *current], [*free, *map(attrgetter("media"), rows[last.start :])]
-    return [*free, *settled, *current], [0] * len(rows)

@@ -6,20 +6,17 @@ import logging
 import string
 import threading
 import time
-from collections.abc import Callable, Sequence, Sized
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import tiktoken
 
 from langchain_context_budget.metering.kinds import NOTHING, Kinds
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 Tokenizer = Callable[[str], int | Sequence[int]] | Any
 """A function from text to its token count or ids, or a Hugging Face or tiktoken tokenizer."""
@@ -29,7 +26,6 @@ MAX_COUNTED = 8_000_000
 
 LOAD_SECONDS = 5.0
 _PIECE = 16_000
-_WORTH_A_THREAD = 200_000
 _SAMPLES = 500
 _SAMPLE_LENGTH = 2_000
 _SAMPLING_ALLOWANCE = 1.03
@@ -100,18 +96,8 @@ class Counter:
             scale = _SAMPLING_ALLOWANCE * len(text) / sum(map(len, pieces))
         else:
             pieces, scale = _split(text), 1
-        measured = self.each(self._measure, pieces, len(text))
+        measured = map(self._measure, pieces)
         return Kinds._make(map(sum, zip(*measured, strict=True))).times(scale)
-
-    def each(self, count: Callable[[T], R], items: Sequence[T], characters: int) -> list[R]:
-        """Apply `count` to items that hold this much text, on two cores if that pays."""
-        if characters < _WORTH_A_THREAD or self.source or not self.encode:
-            return list(map(count, items))
-        # tiktoken releases the GIL. The work around it does not, so more threads gain nothing.
-        half = len(items) // 2
-        with ThreadPoolExecutor(1) as pool:
-            later = pool.submit(lambda: list(map(count, items[half:])))
-            return [*map(count, items[:half]), *later.result()]
 
     def _measure(self, text: str) -> Kinds:
         if not text:
@@ -215,7 +201,7 @@ def _encoder_of(tokenizer: Tokenizer) -> Callable[[str], Any]:
 
 
 def _length(encoded: Any) -> int:
-    return len(encoded) if isinstance(encoded, Sized) else int(encoded)
+    return len(encoded) if hasattr(encoded, "__len__") else int(encoded)
 
 
 def _estimate(data: bytes, marks: bytes) -> float:

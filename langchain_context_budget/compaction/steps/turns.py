@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from langchain_core.messages import BaseMessage
 
@@ -48,6 +48,8 @@ def fold_turns(
     )
     brief = fold.brief(focus)
     keys = summaries.keys(brief, [*map(key_of, originals)])
+    if shed := (yield from _deeper(fold, summaries, brief, keys)):
+        return shed
     if background and reason != "requested":
         if reason != "trigger":
             yield from summaries.wait(request, keys)
@@ -102,6 +104,29 @@ class _Fold:
 
     def _end(self, covered: int) -> int:
         return self.start if covered == len(self.read) else self.read[covered]
+
+
+def _deeper(
+    fold: _Fold, summaries: Summaries, brief: Brief, keys: Sequence[str]
+) -> Flow[Shed | None]:
+    """A fold that goes further than this one, if its summary has been paid for already.
+
+    Workers calibrate apart, so one that resumes a run may cut earlier than the one that died.
+    """
+    draft, outline = fold.draft, fold.draft.outline
+    newest = outline.turns[-1].start
+    more = [at for at in range(fold.start, newest) if at not in outline.staying]
+    if not more or summaries.summarizer.free:
+        return None
+    extra = yield from restore(draft.request, [draft.original(at) for at in more])
+    wide = replace(
+        fold, read=[*fold.read, *more], originals=[*fold.originals, *extra], start=newest
+    )
+    further = summaries.keys(brief, [*map(key_of, wide.originals)])[len(keys) :]
+    if not (ready := (yield from summaries.longest(draft.request, further))):
+        return None
+    covered = len(keys) + ready[0]
+    return wide.shed(covered, ready[1]) if wide.ends_well(covered) else None
 
 
 def _first_kept(draft: Draft, goals: Goals) -> int:
