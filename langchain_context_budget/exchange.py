@@ -136,7 +136,7 @@ class Exchange:
     def _learn(self, draft: Draft, watcher: Watcher, overflow: Overflow, *, again: bool) -> Draft:
         """The same draft, metered with what the overflow has taught."""
         gauge = draft.gauge.detached() if _stood_in(draft, watcher) else draft.gauge
-        gauge.learn(overflow, draft.estimate, draft.room, again=again)
+        gauge = gauge.learn(overflow, draft.estimate, draft.room, again=again)
         return Draft(self.request, draft.view, gauge, gauge.room(self.request.kwargs))
 
 

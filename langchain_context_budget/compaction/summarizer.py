@@ -147,7 +147,7 @@ class Summarizer:
                     overflow = overflow_in(error)
                     if not overflow or (overflows := overflows + 1) > _MOST_OVERFLOWS:
                         raise _Unusable(f"it raised {type(error).__name__}") from error
-                    gauge.learn(overflow, sent, room, again=overflows > 1)
+                    gauge = gauge.learn(overflow, sent, room, again=overflows > 1)
                     continue
                 if isinstance(reply, AIMessage) and reply.usage_metadata:
                     run["input_tokens"] += reply.usage_metadata["input_tokens"]

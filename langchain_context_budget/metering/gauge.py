@@ -90,7 +90,7 @@ class Gauge:
         limit = min(left, limits.input_cap or left, budget.max_prompt or left)
         return Room(limits, reserved, reserved_by, limit, int(limit * budget.trigger))
 
-    def learn(self, overflow: Overflow, sent: Estimate, room: Room, *, again: bool) -> None:
+    def learn(self, overflow: Overflow, sent: Estimate, room: Room, *, again: bool) -> Gauge:
         """Lower the limits, or raise the count, so that `sent` would no longer be admitted.
 
         Args:
@@ -98,25 +98,37 @@ class Gauge:
             sent: The estimate of the request that it refused.
             room: The room that the request was admitted to.
             again: The same call has been refused before, so small steps will not do.
+
+        Returns:
+            The gauge to try again with. It is a copy where the fault may lie with this request
+            alone, such as a PDF that costs far more than most, so that others keep their room.
         """
-        limits, tokens = self.limits, sent.tokens
+        limits, tokens, media = self.limits, sent.tokens, any(sent.media)
+        if overflow.too_many_bytes and media and sent.size > _LEAST_BYTE_LIMIT:
+            return self._set(max_bytes=sent.size * 9 // 10)
         if overflow.too_many_bytes and sent.images > 1:
-            size = sent.size * 9 // 10 if sent.size > _LEAST_BYTE_LIMIT else limits.max_bytes
-            self._found = replace(limits, max_images=sent.images - 1, max_bytes=size)
-            return
-        if not overflow.too_many_bytes:
-            if overflow.prompt and tokens / 2 <= overflow.prompt <= tokens * 8:
-                self.meter.correct(sent, tokens := overflow.prompt)
-            stated = overflow.limit or 0
-            if _LEAST_BELIEVABLE_LIMIT <= stated < limits.window and not overflow.input_only:
-                limits = replace(limits, window=stated, source="provider error")
-            elif _LEAST_BELIEVABLE_LIMIT <= stated < (limits.input_cap or limits.window):
-                limits = replace(limits, input_cap=stated)
-        explained = tokens > min(limits.window - room.reserved, limits.input_cap or limits.window)
-        if again or not explained:
-            cap = max(tokens // 2 if again else tokens * 9 // 10, _LEAST_BELIEVABLE_LIMIT)
-            limits = replace(limits, input_cap=min(cap, limits.input_cap or cap))
-        self._found = limits
+            return self._set(max_images=sent.images - 1)
+        stated = 0 if overflow.too_many_bytes else overflow.limit or 0
+        known = (overflow.input_only and limits.input_cap) or limits.window
+        if _LEAST_BELIEVABLE_LIMIT <= stated < known and overflow.input_only:
+            self._set(input_cap=stated)
+        elif _LEAST_BELIEVABLE_LIMIT <= stated < known:
+            self._set(window=stated, source="provider error")
+        limits = self.limits
+        most = min(limits.window - room.reserved, limits.input_cap or limits.window)
+        # If the limit is the one that we knew, it is the count that was wrong.
+        prompt = overflow.prompt or (most + 1 if stated == known else 0)
+        if not overflow.too_many_bytes and tokens / 2 <= prompt <= tokens * 8:
+            self.meter.correct(sent, tokens := prompt)
+        if tokens > most and not again:
+            return self
+        cap = max(tokens // 2 if again else tokens * 9 // 10, _LEAST_BELIEVABLE_LIMIT)
+        gauge = copy.copy(self) if media or stated == known else self
+        return gauge._set(input_cap=min(cap, limits.input_cap or cap))
+
+    def _set(self, **changes: Any) -> Gauge:
+        self._found = replace(self.limits, **changes)
+        return self
 
     def detached(self) -> Gauge:
         """A copy whose lessons and cuts are not kept, for a model that stood in for this one."""

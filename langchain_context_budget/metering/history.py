@@ -33,6 +33,7 @@ _EMPTY: tuple[Any, Any] = ({}, [])
 _GLANCE = 12
 _LITTLE = 30_000
 
+_fields_of = operator.attrgetter("__dict__")  # Twice as quick as `vars`.
 _to_json = json.JSONEncoder(default=repr, skipkeys=True).encode
 
 
@@ -173,7 +174,7 @@ def _recognize(messages: Sequence[BaseMessage]) -> tuple[_Known, int]:
 
 def _shared(snapshots: list[dict[str, Any]], messages: Sequence[BaseMessage]) -> int:
     """How many messages are as they were, but for their ids, which templates make anew."""
-    for at in compress(count(), map(operator.ne, snapshots, map(vars, messages))):
+    for at in compress(count(), map(operator.ne, snapshots, map(_fields_of, messages))):
         if snapshots[at] | {"id": messages[at].id} != vars(messages[at]):
             return at
     return min(len(snapshots), len(messages))

@@ -313,3 +313,21 @@ def test_compact_folds_now_with_a_focus_and_later_calls_send_the_result():
 def test_a_wrong_setting_is_an_error_at_construction(build):
     with pytest.raises((TypeError, ValueError)):
         build()
+
+
+@pytest.mark.parametrize(
+    ("error", "extra"),
+    [
+        ("prompt is too long: 900000 tokens > 50000 maximum", []),
+        ("Your input exceeds the context window.", [{"type": "file", "file_id": "file-1"}]),
+    ],
+    ids=["the window is confirmed", "a file may be at fault"],
+)
+def test_one_miscounted_request_does_not_shrink_everyones_room(error, extra):
+    model = ScriptedChatModel(window=50_000, replies=[ContextOverflowError(error), "OK."])
+    llm = BudgetedChatModel(model, summarizer="extractive")
+    messages = [*opening(), AIMessage("Yes?"), HumanMessage(["See.", *extra]), *history()[2:]]
+    assert llm.invoke(messages).response_metadata["compactions"][0]["reason"] == "overflow"
+    assert llm.measure("Another conversation.").limit == 50_000 - model.max_tokens
+    llm.invoke([*messages, *chat(99)])
+    assert text(model.requests[2]).startswith(text(model.requests[1]))
