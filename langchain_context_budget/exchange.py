@@ -16,6 +16,7 @@ from langchain_context_budget.compaction.draft import Draft, Request
 from langchain_context_budget.compaction.policy import Plan, Policy
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.compaction.storage import logger
+from langchain_context_budget.compaction.turns import compaction_blocks
 from langchain_context_budget.flow import Flow, Io
 from langchain_context_budget.metering.overflow import Overflow, overflow_in, overflowed
 from langchain_context_budget.metering.reading import BudgetExceededError
@@ -123,7 +124,9 @@ class Exchange:
             self.on_end(reply)
 
     def _commit(self, draft: Draft, reply: AIMessage) -> None:
-        self.truncated = draft.gauge.meter.commit(draft.estimate, reply)
+        short = draft.gauge.meter.commit(draft.estimate, reply)
+        # A provider that has compacted the conversation itself has said so, in a block.
+        self.truncated = short and not any(map(compaction_blocks, draft.messages))
         if self.truncated and reply.usage_metadata:
             message = (
                 f"The provider reports {reply.usage_metadata['input_tokens']:,} input tokens of "

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 from langchain_core.messages import BaseMessage
@@ -17,6 +16,7 @@ from langchain_context_budget.compaction.storage import Shelf
 from langchain_context_budget.compaction.toolset import Toolset
 from langchain_context_budget.compaction.turns import Outline, traits_of
 from langchain_context_budget.compaction.view import View
+from langchain_context_budget.lazy import lazy
 from langchain_context_budget.metering.gauge import Gauge, Room
 from langchain_context_budget.metering.history import History, key_of
 from langchain_context_budget.metering.meter import Estimate
@@ -46,7 +46,7 @@ class Request:
     tools: Sequence[Any] = ()
     preamble: Sequence[BaseMessage] = ()
 
-    @cached_property
+    @lazy
     def toolset(self) -> Toolset:
         """What the policy needs to know of the tools."""
         return Toolset.of([*self.tools, *(self.kwargs.get("tools") or ())])
@@ -65,13 +65,13 @@ class Draft:
         self.messages, self.origins = view.arrange(request.history)
         self.shown = History.of(self.messages) if view.cut or view.edits else request.history
 
-    @cached_property
+    @lazy
     def estimate(self) -> Estimate:
         """What it would cost."""
         system = [*self.request.preamble, *self.system]
         return self.gauge.meter.estimate(system, self.shown, self.request.kwargs)
 
-    @cached_property
+    @lazy
     def outline(self) -> Outline:
         """Its turns and its protected messages."""
         return Outline.of(self.shown)

@@ -16,7 +16,7 @@ from langchain_context_budget.compaction.text import (
     one_line,
     sentences,
 )
-from langchain_context_budget.compaction.turns import role_of
+from langchain_context_budget.compaction.turns import role_of, user_words
 
 _SCANNED = 4_000
 _MISSES = 40
@@ -53,7 +53,7 @@ def _notes(message: BaseMessage, after: Sequence[BaseMessage]) -> Iterator[tuple
     role = role_of(message)
     if role == "tool":
         return
-    text = content_text(message.content)[:_SCANNED]
+    text = (user_words(message) if role == "user" else content_text(message.content))[:_SCANNED]
     if best := max((sentence[0] for sentence in sentences(text)), key=_score, default=None):
         yield _score(best), f"{role}: {one_line(best, 200)}"
     for at, call in enumerate(calls_of(message)):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain, compress, count, pairwise, takewhile
 from typing import Any, Literal, NamedTuple
 
@@ -28,6 +27,7 @@ from langchain_context_budget.compaction.documents import (
 )
 from langchain_context_budget.compaction.marks import marks_of
 from langchain_context_budget.compaction.text import content_text
+from langchain_context_budget.lazy import lazy
 from langchain_context_budget.metering.history import History
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -61,6 +61,12 @@ def blocks_of(message: BaseMessage) -> Iterator[dict[str, Any]]:
     for block in () if isinstance(message.content, str) else message.content:
         fields = block if isinstance(block, dict) else {}
         yield fields.get("value", {}) if fields.get("type") == "non_standard" else fields
+
+
+def compaction_blocks(message: BaseMessage) -> list[dict[str, Any]]:
+    """The blocks in which a provider has summarized the conversation for itself."""
+    blocks = blocks_of(message) if isinstance(message, AIMessage) else ()
+    return [block for block in blocks if block.get("type") == "compaction"]
 
 
 def user_words(message: BaseMessage) -> str:
@@ -134,36 +140,36 @@ class Outline:
         notable = dict(zip(compress(count(), traits), filter(None, traits), strict=True))
         return cls(roles, notable, task, latest)
 
-    @cached_property
+    @lazy
     def turns(self) -> list[range]:
         """The positions of each turn."""
         starts = [at for at, role in enumerate(self.roles) if role != "tool" or not at]
         return [range(start, end) for start, end in pairwise([*starts, len(self.roles)])]
 
-    @cached_property
+    @lazy
     def ours(self) -> set[int]:
         """The digest and its bridges."""
         return {at for at, traits in self.traits.items() if traits.ours}
 
-    @cached_property
+    @lazy
     def fixed(self) -> set[int]:
         """The messages that are protected for good, whatever is said later."""
         kept = {at for at, traits in self.traits.items() if traits.kept}
         sealed = max((at for at, traits in self.traits.items() if traits.seals), default=0)
         return kept | {*range(sealed)} | ({self.task} if self.task is not None else set())
 
-    @cached_property
+    @lazy
     def protected(self) -> set[int]:
         """The messages that are never edited or dropped."""
         return self.fixed | ({self.latest} if self.latest is not None else set())
 
-    @cached_property
+    @lazy
     def staying(self) -> set[int]:
         """What is never dropped: those, the rest of their turns, and all of `asking`."""
         whole = (turn for turn in self.turns if not self.protected.isdisjoint(turn))
         return {*chain(*whole), *self.asking}
 
-    @cached_property
+    @lazy
     def asking(self) -> range:
         """The turn of the latest user message, and messages of documents on either side of it."""
         if self.latest is None:
@@ -173,7 +179,7 @@ class Outline:
         start = next(at for at in range(turn.start, -1, -1) if at - 1 not in holders)
         return range(start, next(at for at in count(turn.stop) if at not in holders))
 
-    @cached_property
+    @lazy
     def unseen(self) -> int:
         """The first message that the model has not yet answered."""
         back = reversed(range(len(self.roles)))
@@ -186,7 +192,7 @@ def traits_of(message: BaseMessage) -> Traits | None:
     plain = isinstance(message.content, str) and not marks and message.type in _SPEAKERS
     if plain and not may_hold_documents(message):
         return None
-    compactions = [block for block in blocks_of(message) if block.get("type") == "compaction"]
+    compactions = compaction_blocks(message)
     size = sum(len(found.text) for found in documents_in(message))
     traits = Traits(
         ours=bool(marks.get("role")),

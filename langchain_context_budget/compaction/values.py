@@ -48,6 +48,7 @@ _PHRASE = re.compile(
 )
 _NAME = re.compile(r"(?<=[a-z,] )(?:\d{1,5} )?[A-Z][a-z]{1,20}(?: [A-Z][a-z]{1,20}){1,3}")
 _PATH_OR_SYMBOL = re.compile(r"\S*[a-z][/@]\S*|[A-Za-z]*[_.][A-Za-z_.]*|[a-z]+[A-Z][A-Za-z]*")
+_ID = re.compile(r"\b[A-Za-z][\w-]*\d\b", re.ASCII)
 _WORDY = re.compile(r"[a-z]{4}|^[A-Za-z]*$")
 _LABEL = re.compile(r"\b([^\W\d][\w-]*(?: [\w-]+){0,2})[\"'`*\s:：=\[(]{0,6}$")
 
@@ -201,9 +202,13 @@ def _label(name: str, source: str) -> str:
     if _PATH_OR_SYMBOL.fullmatch(name):
         return ""
     at = source.find(name)
-    ahead = source[max(at - 32, 0) : at].rpartition("\n")[2]
+    line = source[max(at - 100, 0) : at].rpartition("\n")[2]
+    ahead = line[-32:]
     keyed = ahead.endswith(('": "', '":"'))
     label = _LABEL.search(ahead) if keyed or not _WORDY.search(name) or " " in name else None
+    if label and len(label[1]) <= 3 and ahead.endswith(f" {label[1]} "):
+        # A bare "for" or "at" says nothing without the id that the sentence is about.
+        return " ".join([*_ID.findall(line.rpartition(". ")[2])[-1:], label[1]])
     return label[1] if label else ""
 
 

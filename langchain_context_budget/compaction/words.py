@@ -93,7 +93,7 @@ def _novel(parts: Iterable[_Part], seen: set[str]) -> Iterator[_Part]:
 
 
 def _joined(chosen: Sequence[_Part], parts: Sequence[_Part], said: Sequence[str]) -> list[str]:
-    """Sentences that stood together are quoted together."""
+    """Sentences that stood together are quoted together, and not again on their own."""
     place = {part: at for at, part in enumerate(parts)}
     runs = groupby(enumerate(chosen), lambda item: (item[1].source, place[item[1]] - item[0]))
     passages = []
@@ -102,4 +102,4 @@ def _joined(chosen: Sequence[_Part], parts: Sequence[_Part], said: Sequence[str]
         whole = said[source][members[0].start : members[-1].end]
         close = len(whole) <= sum(len(part.text) + 4 for part in members)
         passages += [whole] if close else [part.text for part in members]
-    return passages
+    return [p for p in passages if not any(p in other and p != other for other in passages)]

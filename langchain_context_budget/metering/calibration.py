@@ -8,10 +8,10 @@ margin stays wide for each kind of content until the provider has been seen to c
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from math import hypot, sqrt
 from operator import mul
 
+from langchain_context_budget.lazy import lazy
 from langchain_context_budget.metering.families import Family
 from langchain_context_budget.metering.kinds import FACE_VALUE, NOTHING, Kinds
 from langchain_context_budget.metering.text import Counter
@@ -157,7 +157,7 @@ class Calibration:
     def _noise(self, kinds: Kinds) -> float:
         return hypot(_LEAST_SCATTER, *map(mul, kinds, self._unit_noise))
 
-    @cached_property
+    @lazy
     def _unit_noise(self) -> list[float]:
         """The further a tokenizer is from ours, the less a text's make-up says of its cost."""
         differences = self.weights.minus(FACE_VALUE).times(_DIFFERENCE_SCATTER)

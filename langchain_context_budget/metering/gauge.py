@@ -6,12 +6,12 @@ import copy
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 
 from langchain_context_budget.budget import Budget
+from langchain_context_budget.lazy import lazy
 from langchain_context_budget.metering.limits import Limits, limits_of, reserve_of
 from langchain_context_budget.metering.meter import Estimate, Meter
 from langchain_context_budget.metering.overflow import Overflow
@@ -71,7 +71,7 @@ class Gauge:
         """The size that this gauge cuts for. Learning leaves it, so that workers agree on it."""
         return self._scope if self.limits else 0
 
-    @cached_property
+    @lazy
     def traced_name(self) -> str | None:
         """The model's name as callbacks are told it."""
         return self.llm._get_ls_params().get("ls_model_name")

@@ -9,13 +9,13 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
 
+from langchain_context_budget.lazy import lazy
 from langchain_context_budget.metering import usage
 from langchain_context_budget.metering.anchors import Anchors, Request
 from langchain_context_budget.metering.calibration import Calibration
@@ -69,7 +69,7 @@ class Estimate:
     request: Request = field(repr=False, compare=False)
     rows: list[Row] = field(repr=False, compare=False)
 
-    @cached_property
+    @lazy
     def costs(self) -> list[int]:
         """The cost of each other message. The parts need not add up to `tokens` exactly."""
         last = self.rows[-1] if self.rows else EMPTY
@@ -77,7 +77,7 @@ class Estimate:
         settled = map(attrgetter("settled"), self.rows[last.start : turn])
         return [*[0] * last.start, *settled, *map(attrgetter("cost"), self.rows[turn:])]
 
-    @cached_property
+    @lazy
     def media(self) -> list[int]:
         """The share of each of `costs` that is media."""
         last = self.rows[-1] if self.rows else EMPTY
@@ -174,11 +174,11 @@ class Meter:
         family = family_of(self._name, api)
         return PLAIN if self._counter and family is UNKNOWN else family
 
-    @cached_property
+    @lazy
     def _usual_family(self) -> Family:
         return self._family(_api_of(self._llm, {}))
 
-    @cached_property
+    @lazy
     def _vouched(self) -> bool:
         """Whether the model is what its name says. A self-hosted server answers to any name."""
         if self._llm is None or is_ollama(self._llm):

@@ -157,6 +157,24 @@ async def test_an_async_call_counts_off_the_event_loop():
     assert threads and threading.current_thread() not in threads
 
 
+def test_one_slow_count_holds_up_no_other_call():
+    counting, done = threading.Event(), threading.Event()
+
+    def tokenizer(text):
+        if text == "Slow.":
+            counting.set()
+            assert done.wait(10)
+        return 1
+
+    llm = budgeted(budget=Budget(tokenizer=tokenizer))[0]
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(llm.invoke, "Slow.")
+        counting.wait()
+        llm.invoke("Quick.")
+        done.set()
+        assert slow.result().text == "OK."
+
+
 async def test_sync_calls_work_inside_a_running_loop():
     heard = []
 
