@@ -29,7 +29,13 @@ from langchain_context_budget.compaction.view import in_force, read
 from langchain_context_budget.events import Listener, announce, current_runtime
 from langchain_context_budget.flow import Flow, adrive, drive, io
 from langchain_context_budget.metering.meter import Estimate
-from langchain_context_budget.rewrite import Channels, channels_of, replacing, rewriting
+from langchain_context_budget.rewrite import (
+    Channels,
+    channels_of,
+    keep_out_of_stream,
+    replacing,
+    rewriting,
+)
 from langchain_context_budget.runs import unwrap
 
 _AWAITED = 40_000
@@ -176,7 +182,9 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
             update[self._documents_key] = replacing(channels.get(self._documents_key), kept)
         if not self._keep_transcript:
             record["view"] = None
-            update["messages"] = rewriting(channels, messages, _rewritten(plan, len(carriers)))
+            rewritten = _rewritten(plan, len(carriers))
+            update["messages"] = rewriting(channels, messages, rewritten)
+            keep_out_of_stream(config, rewritten)
         if isinstance(channels.get("compactions"), LastValue):
             update["compactions"] = [*request.records, record]
         yield from announce(record, config, self._on_compaction)

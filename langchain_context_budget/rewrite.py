@@ -6,18 +6,18 @@ LangGraph tells a node neither, so both are read from its channels.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from langchain_core.messages import BaseMessage, HumanMessage, RemoveMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.channels import BaseChannel, LastValue
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
+from langgraph.pregel._messages import StreamMessagesHandler
 from langgraph.types import Overwrite
 
 Channels = Mapping[str, BaseChannel[Any, Any, Any]]
 
-_REMOVE_ALL = {"role": "remove", "id": REMOVE_ALL_MESSAGES, "content": ""}
 _TRIGGERS = ("branch:to:", "join:", "__pregel_tasks")
 
 
@@ -33,34 +33,36 @@ def replacing(channel: BaseChannel[Any, Any, Any] | None, value: list[Any]) -> A
 
 
 def rewriting(channels: Channels, old: Sequence[BaseMessage], new: list[BaseMessage]) -> Any:
-    """The update for `messages`. None of it reaches the user's stream."""
+    """The update for `messages`."""
     channel = channels.get("messages")
     triggers = (c for name, c in channels.items() if name.startswith(_TRIGGERS))
     alone = sum(trigger.is_available() for trigger in triggers) <= 1
     if channel is None or _merges_by_id(channel):
-        if not alone:
-            return _in_place(old, new)
-        # A message is streamed unless it is a dict, or has an id that the node was given.
-        known = {message.id for message in old}
-        return [_REMOVE_ALL, *(m if m.id in known else _as_dict(m) for m in new)]
+        return [_remove_all(), *new] if alone else _in_place(old, new)
     if not alone:
         raise _clash("its `messages` reducer can only append")
     return replacing(channel, new)
 
 
+def keep_out_of_stream(config: RunnableConfig, messages: Iterable[BaseMessage]) -> None:
+    """LangGraph streams each message that a node returns, unless its handler has seen the id.
+
+    The handler is the parent's too, which would stream a subgraph's digest as its output.
+    """
+    ids = {REMOVE_ALL_MESSAGES, *(message.id for message in messages if message.id)}
+    for handler in getattr(config.get("callbacks"), "handlers", ()):
+        if isinstance(handler, StreamMessagesHandler):
+            handler.seen.update(ids)
+
+
+def _remove_all() -> RemoveMessage:
+    return RemoveMessage(id=REMOVE_ALL_MESSAGES)
+
+
 def _merges_by_id(channel: BaseChannel[Any, Any, Any]) -> bool:
     trial = channel.from_checkpoint([HumanMessage("", id="trial")])
-    trial.update([[_REMOVE_ALL]])
+    trial.update([[_remove_all()]])
     return not trial.get()
-
-
-def _as_dict(message: BaseMessage) -> dict[str, Any]:
-    return {
-        "role": message.type,
-        "content": message.content,
-        "id": message.id,
-        "response_metadata": message.response_metadata,
-    }
 
 
 def _in_place(old: Sequence[BaseMessage], new: Sequence[BaseMessage]) -> list[BaseMessage]:

@@ -206,6 +206,24 @@ def test_a_subgraph_loses_no_message_and_doubles_no_record(model, keep):
     assert not model.rejected
 
 
+class Replaced(TypedDict):
+    messages: list
+    compactions: list
+
+
+@pytest.mark.parametrize("schema", [BudgetState, Appending, Replaced])
+@pytest.mark.parametrize("subgraphs", [False, True])
+def test_no_digest_is_streamed_from_a_subgraph_whatever_its_reducer(model, schema, subgraphs):
+    parent = (
+        StateGraph(BudgetState).add_node("child", agent(model, schema)).add_edge(START, "child")
+    )
+    parts = parent.compile().stream(
+        {"messages": history()}, stream_mode="messages", subgraphs=subgraphs, version="v2"
+    )
+    assert "".join(part["data"][0].text for part in parts) == "The answer."
+    assert digests(model.requests[0])
+
+
 @pytest.mark.parametrize("keep", [False, True])
 async def test_compact_folds_a_checkpointed_thread_on_demand(keep):
     model, prompts = ScriptedChatModel(window=50_000), Prompts()

@@ -251,6 +251,12 @@ def test_documents_go_but_for_the_cited_and_the_best_match(entry, messages):
     assert len(record["steps"][0]["documents"]) == sent.count("shed, ref=") >= 3
 
 
+def test_documents_are_shed_from_a_request_that_is_only_a_system_message():
+    thread = Thread("wrapper")
+    thread.runnable.invoke([SystemMessage(documents(DOCS))])
+    assert steps(thread.records[0]) == ["documents"] and not thread.model.rejected
+
+
 def test_words_that_only_look_like_a_document_are_protected(entry):
     with pytest.raises(BudgetExceededError):
         Thread(entry).send(HumanMessage(f"<document>{prose(4_000)}</document>"))

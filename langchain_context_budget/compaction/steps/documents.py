@@ -85,8 +85,8 @@ def _mentions(text: str, name: str) -> bool:
 
 
 def _can_clip(draft: Draft, at: int) -> bool:
-    newest = at in draft.outline.turns[-1] and at not in draft.outline.protected
-    return at >= 0 and newest and "clip" in draft.gauge.budget.steps
+    newest = at >= 0 and at in draft.outline.turns[-1] and at not in draft.outline.protected
+    return newest and "clip" in draft.gauge.budget.steps
 
 
 def _saving(draft: Draft, found: Found) -> int:
