@@ -10,6 +10,7 @@ from langchain_context_budget.compaction.steps.documents import without_document
 from langchain_context_budget.compaction.view import View
 
 _LOW_WATER = 0.35
+_CLIPPED = 50
 _LEAST_TAIL = 600
 _LEAST_GAIN = 0.35
 _WORTH_STARTING = 0.95
@@ -44,23 +45,35 @@ class Goals:
     def of(cls, draft: Draft) -> Goals:
         """The goals for a draft that has not been shed yet."""
         budget, turns = draft.gauge.budget, draft.outline.turns
-        least = without_documents(draft.under(folded(draft, len(draft.messages)))).estimate
-        free = draft.room.limit - least.tokens - least.margin
+        floor, margin = _floor(draft)
+        free = draft.room.limit - floor - margin
         # What stays will have no reported usage behind it, so it will carry a full margin.
         recent = turns[-max(budget.keep_turns, 1) :]
         sample = draft.under(folded(draft, recent[0].start if recent else 0)).estimate
-        if free > 0 and (kept := sample.tokens - least.tokens) > 0:
-            free = free * kept // (kept + max(sample.margin - least.margin, 0))
+        if free > 0 and (kept := sample.tokens - floor) > 0:
+            free = free * kept // (kept + max(sample.margin - margin, 0))
         span = int(max(free, 0) * budget.trigger)
         # One long user message does not shrink the digest for good, unless it must.
         latest = draft.outline.latest
         passing = draft.cost([latest]) if latest and latest != draft.outline.task else 0
         digest = Sizes.of(span + passing, budget.digest_words).within(free * 3 // 5)
-        high, low = least.tokens + span, least.tokens + int(span * _LOW_WATER)
-        tail = max(low - least.tokens - digest.total, min(span // 4, _LEAST_TAIL))
-        start = least.tokens + int(span * _WORTH_STARTING)
+        high, low = floor + span, floor + int(span * _LOW_WATER)
+        tail = max(low - floor - digest.total, min(span // 4, _LEAST_TAIL))
+        start = floor + int(span * _WORTH_STARTING)
         worthwhile = draft.tokens - int(span * _LEAST_GAIN)
-        return cls(least.tokens, free, high, low, tail, start, worthwhile, digest)
+        return cls(floor, free, high, low, tail, start, worthwhile, digest)
+
+
+def _floor(draft: Draft) -> tuple[int, int]:
+    """The tokens and the margin of what cannot be shed."""
+    least = without_documents(draft.under(folded(draft, len(draft.messages))))
+    tokens, margin, outline = least.tokens, least.estimate.margin, least.outline
+    if least.easy or "clip" not in draft.gauge.budget.steps:
+        return tokens, margin
+    # A pin keeps its whole turn, but the rest of that turn can be clipped.
+    loose = (least.cost([at]) - _CLIPPED for at in outline.staying - outline.protected)
+    left = tokens - sum(max(cost, 0) for cost in loose)
+    return left, margin * left // tokens
 
 
 def folded(draft: Draft, start: int, text: str | None = None, weights: str = "") -> View:
@@ -68,7 +81,8 @@ def folded(draft: Draft, start: int, text: str | None = None, weights: str = "")
     outline, history = draft.outline, draft.request.history
     kept = sorted(at for at in outline.staying if at < start)
     gone = [at for at in range(start) if at not in outline.ours]
-    if len(gone) == len(kept):
+    replaces_digest = outline.ours and (text or start == len(draft.messages))
+    if len(gone) == len(kept) and not replaces_digest:
         return draft.view
     held = () if outline.latest in outline.fixed else outline.asking
     # A system message goes ahead of the rest, because few providers take one anywhere else.

@@ -34,7 +34,7 @@ from langchain_context_budget.compaction.steps.documents import shed_documents
 from langchain_context_budget.compaction.steps.media import shed_media
 from langchain_context_budget.compaction.steps.reasoning import drop_stale_reasoning
 from langchain_context_budget.compaction.steps.tool_results import stub_tool_results
-from langchain_context_budget.compaction.steps.turns import Postponed, fold_turns
+from langchain_context_budget.compaction.steps.turns import Postponed, fold_turns, shrink_digest
 from langchain_context_budget.compaction.summaries import Summaries
 from langchain_context_budget.compaction.summarizer import Summarizer, SummarizerLike, resolve
 from langchain_context_budget.compaction.turns import leading_system
@@ -158,6 +158,9 @@ def _shed(
             # Too much media says nothing of tokens, which need only be under the trigger.
             if draft.easy if name == "media" else draft.fits and draft.tokens <= goals.low:
                 break
+    if shed := shrink_digest(draft, goals):
+        done.append(_Done("digest", draft, shed))
+        draft = shed.draft
     if done and (shed := drop_stale_reasoning(draft)):
         done.append(_Done("reasoning", draft, shed))
     return done

@@ -17,7 +17,8 @@ class Step(TypedDict):
     """What one shedding step did.
 
     Attributes:
-        step: One of `Budget.steps`, or `reasoning` for state that the other steps made stale.
+        step: One of `Budget.steps`, `digest` for a digest that had to shrink, or `reasoning` for
+            state that the other steps made stale.
         ids: The messages that it touched: each one's id, or its ref if it has none.
         freed: The tokens that it saved.
         documents: The ref and the name of each document that went.

@@ -62,6 +62,8 @@ class Deed:
         name, documents = self.step["step"], self.step.get("documents")
         if documents:
             return f"shed {counted(len(documents), 'document')}"
+        if name == "digest":
+            return "shrank the digest"
         noun = "tool result" if name == "tool_results" else "message"
         return f"{_DEEDS.get(name, name)} {counted(len(self.entries), noun)}"
 

@@ -123,7 +123,10 @@ def _row(event: Event) -> dict[str, Any]:
         "tokens_before": record["tokens_before"],
         "tokens_after": record["tokens_after"],
         "messages": len({name for step in record["steps"] for name in step["ids"]}),
-        **{f"freed_{name}": freed.get(name, 0) for name in (*get_args(StepName), "reasoning")},
+        **{
+            f"freed_{name}": freed.get(name, 0)
+            for name in (*get_args(StepName), "digest", "reasoning")
+        },
         "summarizer": run and run["name"],
         "summarizer_tokens": run["input_tokens"] + run["output_tokens"] if run else 0,
         "summarizer_failure": run and run["failure"],

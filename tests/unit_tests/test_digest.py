@@ -7,7 +7,7 @@ from langchain_core.output_parsers import StrOutputParser
 
 from langchain_context_budget import BudgetedChatModel, documents
 from langchain_context_budget.testing import ScriptedChatModel
-from tests.support.conversation import Thread, chat, digests, opening, prose, step
+from tests.support.conversation import Thread, chat, digests, opening, prose, step, steps
 
 RULE = "Never restart the database on a Friday."
 
@@ -49,6 +49,21 @@ def test_a_hundred_compactions_leave_one_digest_with_the_first_values(entry):
         sent = thread.send(*(m for k in range(3) for m in step(f"job_{n}_{k} {prose(400, n)}")))
     assert "account_id: ACC-7731-XQ" in part(sent, "exact_values")[0]
     assert thread.model.get_num_tokens(digests(sent)[0].text) < 900
+
+
+def test_the_digest_shrinks_to_let_a_long_message_through(entry):
+    thread = Thread(entry, keep_turns=1)
+    thread.send(*history(), *step(" ".join(f"item_{n}" for n in range(900))), *chat(1, words=2))
+    (before,) = digests(thread.model.requests[-1])
+    (after,) = digests(thread.send(AIMessage("Yes?"), HumanMessage(prose(2_550))))
+    assert len(after.text) < len(before.text) / 2
+
+
+def test_a_tiny_window_gives_up_its_digest_before_it_refuses(entry):
+    thread = Thread(entry, 1_100, summarizer=lambda prompt: prose(400))
+    thread.send(*history(), *step(" ".join(f"item_{n}" for n in range(900))), *chat(1, words=2))
+    thread.send(*step(*[prose(300)] * 11))
+    assert steps(thread.records[-1])[-2:] == ["clip", "digest"]
 
 
 def test_the_index_holds_each_kind_of_value_with_a_label_where_it_needs_one():

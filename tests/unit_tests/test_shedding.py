@@ -152,6 +152,20 @@ def test_pins_stay_with_their_turns(entry):
     assert digests(sent)
 
 
+def test_a_giant_result_beside_a_pinned_one_is_clipped(entry):
+    call, small, giant = step("The key is K-41.", prose(9_000))
+    thread = started(entry)
+    assert "characters clipped" in thread.send(call, pin(small), giant)[-1].text
+    assert "The key is K-41." in text(until_compacted(thread, chat))
+
+
+def test_the_kept_turns_never_open_with_a_system_message():
+    history = [message for n in range(60) for message in chat(n)]
+    late = [AIMessage("Yes."), SystemMessage("Be brief."), HumanMessage("Go on.")]
+    sent = Thread("wrapper", keep_turns=2).send(*opening(), *history, *late)
+    assert [message.type for message in sent[:3]] == ["system", "system", "human"]
+
+
 def test_a_late_system_message_is_kept_and_moves_to_the_front(entry):
     thread = started(entry)
     thread.send(AIMessage("Yes."), SystemMessage("Be brief."), HumanMessage("Go on."))

@@ -41,11 +41,8 @@ def fold_turns(
         # If the user speaks again before the summary is applied, what is now their latest message
         # folds too. A summary that had skipped it would be wasted.
         read = sorted({*read, *(at for at in outline.asking if at < start)} - outline.fixed)
-    digests = [m for m in draft.messages[:start] if marks_of(m).get("role") == "digest"]
     originals = yield from restore(request, [draft.original(at) for at in read])
-    fold = _Fold(
-        draft, goals, Digest.parse(digests[-1]) if digests else Digest(), read, originals, start
-    )
+    fold = _Fold(draft, goals, _digest_in(draft.messages[:start]), read, originals, start)
     brief = fold.brief(focus)
     keys = summaries.keys(brief, [*map(key_of, originals)])
     if shed := (yield from _deeper(fold, summaries, brief, keys)):
@@ -60,6 +57,27 @@ def fold_turns(
             summaries.start(request, brief, keys)
             raise Postponed
     return fold.shed(len(read), (yield from summaries.get(request, brief, keys)))
+
+
+def shrink_digest(draft: Draft, goals: Goals) -> Shed | None:
+    """Halve the digest until the request fits. All else has been tried, and the window is tiny."""
+    if draft.fits or not draft.outline.ours:
+        return None
+    digest, sizes = _digest_in(draft.messages), goals.digest
+    while not draft.fits and sizes.total:
+        sizes = sizes.within(sizes.total // 2)
+        smaller = digest.extended(digest.summary, [], [], sizes, draft.gauge.meter.count)
+        text, weights = smaller.render(recall=draft.request.toolset.recall)
+        view = replace(draft.view, digest=text, weights=weights)
+        if not view.cut:  # The digest is in the transcript, where an earlier rewrite put it.
+            view = folded(draft, max(draft.outline.ours) + 1, text, weights)
+        draft = draft.under(view)
+    return Shed(draft, [])
+
+
+def _digest_in(messages: Sequence[BaseMessage]) -> Digest:
+    digests = [message for message in messages if marks_of(message).get("role") == "digest"]
+    return Digest.parse(digests[-1]) if digests else Digest()
 
 
 @dataclass(frozen=True)
@@ -85,7 +103,7 @@ class _Fold:
     def ends_well(self, covered: int) -> bool:
         """Whether that many messages end with a turn, and past any older digest."""
         outline, end = self.draft.outline, self._end(covered)
-        return outline.roles[end] != "tool" and end > max(outline.ours, default=-1)
+        return outline.roles[end] in ("user", "assistant") and end > max(outline.ours, default=-1)
 
     def shed(self, covered: int, summary: Summary) -> Shed:
         draft, staying, end = self.draft, self.draft.outline.staying, self._end(covered)
@@ -142,14 +160,15 @@ def _first_kept(draft: Draft, goals: Goals) -> int:
         room -= draft.cost(at for at in turn if at not in outline.staying)
         if room < 0:
             break
-        start = turn.start
+        if outline.roles[turn.start] != "system":  # It would follow the digest.
+            start = turn.start
     return start
 
 
 def _worthwhile(draft: Draft, goals: Goals, size: int, reason: Reason) -> bool:
     """Whether to fold this many tokens, judged before the summary is paid for."""
+    growth = min(goals.digest.total - draft.cost(draft.outline.ours), size)
     if reason == "trigger":
-        growth = min(goals.digest.total - draft.cost(draft.outline.ours), size)
         return draft.tokens - size + growth <= goals.worthwhile
     excess = draft.tokens + draft.estimate.margin - draft.room.limit
-    return size >= min(excess, _LEAST_WORTH_A_SUMMARY)
+    return size - min(growth, 0) >= min(excess, _LEAST_WORTH_A_SUMMARY)
