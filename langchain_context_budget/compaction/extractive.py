@@ -13,13 +13,13 @@ from langchain_context_budget.compaction.text import (
     calls_of,
     content_text,
     ends,
+    greedy,
     one_line,
     sentences,
 )
 from langchain_context_budget.compaction.turns import role_of, user_words
 
 _SCANNED = 4_000
-_MISSES = 40
 _TELLING = re.compile(
     r"\b(?:decid|found|because|cause|fix|fail|error|pass|confirm|agree|cho[so]|instead|done|complet"
     r"|creat|updat|chang|cancel|book|schedul|sent|pending|remain|still|next|need|will|total|due)"
@@ -71,14 +71,9 @@ def _score(line: str) -> float:
 def _best(lines: Sequence[tuple[float, str]], tokens: int, count: Count) -> list[str]:
     """The best lines that fit, in their order. Lines that differ only in digits count as one."""
     chosen: dict[str, int] = {}
-    misses = 0
-    for at in sorted(range(len(lines)), key=lambda at: -lines[at][0]):
-        line = lines[at][1]
-        if (shape := re.sub(r"\d+", "", line)) in chosen:
-            continue
-        if (cost := count(line) + 1) <= tokens:
-            chosen[shape] = at
-            tokens -= cost
-        elif (misses := misses + 1) > _MISSES:
-            break
+    shapes = [re.sub(r"\d+", "", line) for _, line in lines]
+    ranked = sorted(range(len(lines)), key=lambda at: -lines[at][0])
+    unlike = (at for at in ranked if shapes[at] not in chosen)
+    for at in greedy(unlike, lambda at: count(lines[at][1]) + 1, tokens):
+        chosen[shapes[at]] = at
     return [lines[at][1] for at in sorted(chosen.values())]

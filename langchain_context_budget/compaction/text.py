@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from langchain_core.messages import BaseMessage
 
 from langchain_context_budget.metering.media import is_media
 
+T = TypeVar("T")
 Count: TypeAlias = Callable[[str], int]
 Path: TypeAlias = list[str | int]
 
 CALL_BLOCKS = ("tool_use", "tool_call", "function_call")
 _REASONING_BLOCKS = frozenset({"thinking", "redacted_thinking", "reasoning", "reasoning_content"})
 _ENDS = 3_000
+_MOST_MISSES = 40
 _JSON = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True)
 _SENTENCE = re.compile(r"\S(?:[^\n.!?。！？]|[.!?](?=\S)){0,400}[.!?。！？]?")
 
@@ -102,6 +104,17 @@ def head(text: str, tokens: int, count: Count) -> str:
     while text and (cost := count(text)) > tokens:
         text = text[: int(len(text) * tokens / cost * 0.98)]
     return text
+
+
+def greedy(items: Iterable[T], cost: Callable[[T], int], tokens: int) -> Iterator[T]:
+    """Each item that still fits `tokens`, in order. Counting stops once many have not."""
+    misses = 0
+    for item in items:
+        if (size := cost(item)) <= tokens:
+            tokens -= size
+            yield item
+        elif (misses := misses + 1) > _MOST_MISSES:
+            return
 
 
 def quoter(*tags: str) -> Callable[[str], str]:

@@ -15,21 +15,29 @@ from math import exp, log
 
 from langchain_core.messages import BaseMessage
 
-from langchain_context_budget.compaction.text import Count, calls_of, content_text, ends, to_json
+from langchain_context_budget.compaction.text import (
+    Count,
+    calls_of,
+    content_text,
+    ends,
+    greedy,
+    to_json,
+)
 from langchain_context_budget.compaction.turns import role_of
 
 LASTING = 1_000.0
 """The weight of a conversation's opening values, which never fade."""
 
-_SCANNED = 200_000
+# Chosen on the tuning half of the benchmark's conversations.
 _WEIGHTS = {"call": 6.0, "user": 4.0, "assistant": 3.0, "tool": 1.0, "system": 0.0}
-_FADE = 0.88
-_REPEATS = 0.6
-_BY_SIZE = 0.7
-_CROWD = 20
+_FADE = 0.88  # What a weight keeps from one compaction to the next.
+_REPEATS = 0.6  # The power by which repeats in one text count.
+_BY_SIZE = 0.7  # The power by which length counts against a value.
+_CROWD = 20  # From this many values in one text, each counts for less.
 _OPENING_SHARE = 0.1
-_MISSES = 40
-_STEPS = 8
+
+_SCANNED = 200_000
+_STEPS = 8  # Stored weights to each factor of e, which is fine enough to hold one fading.
 
 _TOKEN = re.compile(
     r"https?://[^\s\"'<>|)\]]{4,200}|[$€£¥#/~]?\w(?:[\w@/.-]|(?<=\d)[,:](?=\d))*", re.A
@@ -213,19 +221,17 @@ def _label(name: str, source: str) -> str:
 
 
 def _fill(candidates: Iterable[Value], tokens: int, count: Count) -> list[Value]:
+    """A label is paid for once, and a value that another spells out not at all."""
     chosen: list[Value] = []
-    labels, misses = {""}, 0
+    labels: set[str] = {""}
     within: set[str] = set()
-    for value in candidates:
-        if value.text in within:
-            continue
-        cost = count(f" {_written(value.text)}")
-        cost += 0 if value.label in labels else count(value.label) + 1
-        if cost <= tokens:
-            chosen.append(value)
-            labels.add(value.label)
-            within.update(_pieces(value.text))
-            tokens -= cost
-        elif (misses := misses + 1) > _MISSES:
-            break
+
+    def cost(value: Value) -> int:
+        heading = 0 if value.label in labels else count(value.label) + 1
+        return heading + count(f" {_written(value.text)}")
+
+    for value in greedy((v for v in candidates if v.text not in within), cost, tokens):
+        chosen.append(value)
+        labels.add(value.label)
+        within.update(_pieces(value.text))
     return chosen

@@ -9,15 +9,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import chain, groupby
 from typing import NamedTuple
 
-from langchain_context_budget.compaction.text import Count, sentences
+from langchain_context_budget.compaction.text import Count, greedy, sentences
 
 _WHOLE = 240
 _SCANNED = 100_000
 _FRAME = 6
-_MISSES = 40
 
 _RULE = re.compile(
     r"\b(?:never|always|from (?:now|here) on|going forward|henceforth|no longer|at all times"
@@ -50,15 +50,15 @@ def choose(said: Sequence[str], tokens: int, count: Count) -> list[str]:
     parts = sorted(newest.values())
     chosen: set[_Part] = set()
 
+    @cache
+    def cost(part: _Part) -> int:
+        return count(part.text) + _FRAME
+
     def take(candidates: Iterable[_Part], room: int) -> int:
-        left, misses = room, 0
-        for part in (part for part in candidates if part not in chosen):
-            if (cost := count(part.text) + _FRAME) <= left:
-                chosen.add(part)
-                left -= cost
-            elif (misses := misses + 1) > _MISSES:
-                break
-        return room - left
+        before = sum(map(cost, chosen))
+        for part in greedy((part for part in candidates if part not in chosen), cost, room):
+            chosen.add(part)
+        return sum(map(cost, chosen)) - before
 
     seen: set[str] = set()
     rules = [part for part in parts if _RULE.search(part.text)]
