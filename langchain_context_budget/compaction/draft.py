@@ -62,8 +62,12 @@ class Draft:
     def __init__(self, request: Request, view: View, gauge: Gauge, room: Room) -> None:
         self.request, self.view, self.gauge, self.room = request, view, gauge, room
         self.system = view.system(request.system)
-        self.messages, self.origins = view.arrange(request.history)
-        self.shown = History.of(self.messages) if view.cut or view.edits else request.history
+        self.shown = request.history
+        self.origins: Sequence[int | None] = range(len(self.shown))
+        if view.cut or view.edits:
+            messages, self.origins = view.arrange(request.history)
+            self.shown = History.of(messages)
+        self.messages = self.shown.messages
 
     @lazy
     def estimate(self) -> Estimate:
@@ -93,7 +97,7 @@ class Draft:
 
     def cost(self, positions: Iterable[int]) -> int:
         """The tokens of these messages."""
-        return sum(map(self.estimate.costs.__getitem__, positions))
+        return sum(map(self.estimate.cost, positions))
 
     def message(self, at: int) -> BaseMessage:
         """A message as it would be sent."""
@@ -145,20 +149,19 @@ class Draft:
         parts = Counter(tools=estimate.tools, media=sum(estimate.media))
         system = zip([*self.request.preamble, *self.system], estimate.system, strict=True)
         notable = [("system", cost, traits_of(message)) for message, cost in system]
-        counted = 0
         for at in {*outline.traits, *outline.protected}:
             part = "protected" if at in outline.protected else "history"
             part = "digest" if at in outline.ours else part
             part = "system" if outline.roles[at] == "system" else part
-            counted += (cost := estimate.costs[at] - estimate.media[at])
-            notable.append((part, cost, outline.traits.get(at)))
+            notable.append((part, estimate.cost(at) - estimate.media[at], outline.traits.get(at)))
         for part, cost, traits in notable:
             documents = round(cost * traits.documents) if traits else 0
             parts["documents"] += documents
             parts[part] += cost - documents
-        parts["history"] += sum(estimate.costs) - sum(estimate.media) - counted
-        # Framing and calibration belong to no part, and show least in the largest.
-        parts[max(PARTS, key=parts.__getitem__)] += estimate.tokens - parts.total()
+        # The rest is ordinary turns. Without any it is framing, which shows least in a large part.
+        rest = estimate.tokens - parts.total()
+        ordinary = rest > 0 and len(notable) < len(estimate.system) + len(self.messages)
+        parts["history" if ordinary else max(PARTS, key=parts.__getitem__)] += rest
         return {name: parts[name] for name in PARTS}
 
 

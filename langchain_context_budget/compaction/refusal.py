@@ -18,7 +18,7 @@ def refusal(draft: Draft) -> BudgetExceededError:
 def _largest(draft: Draft) -> str:
     estimate = draft.estimate
     messages = [*draft.request.preamble, *draft.system, *draft.messages]
-    costs = [*estimate.system, *estimate.costs]
+    costs = [*estimate.system, *map(estimate.cost, range(len(draft.messages)))]
     if not costs or estimate.tools > max(costs):
         return f"The largest item is the tools and schemas, at {estimate.tools:,} tokens."
     message = messages[costs.index(max(costs))]

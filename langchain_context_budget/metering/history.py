@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import compress, count
+from itertools import compress, count, islice
 from typing import Any, TypeVar
 
 from cachetools import LRUCache
@@ -174,10 +174,12 @@ def _recognize(messages: Sequence[BaseMessage]) -> tuple[_Known, int]:
 
 def _shared(snapshots: list[dict[str, Any]], messages: Sequence[BaseMessage]) -> int:
     """How many messages are as they were, but for their ids, which templates make anew."""
-    for at in compress(count(), map(operator.ne, snapshots, map(_fields_of, messages))):
-        if snapshots[at] | {"id": messages[at].id} != vars(messages[at]):
-            return at
-    return min(len(snapshots), len(messages))
+    fields = [*map(_fields_of, islice(messages, len(snapshots)))]
+    if snapshots != fields:
+        for at in compress(count(), map(operator.ne, snapshots, fields)):
+            if snapshots[at] | {"id": messages[at].id} != fields[at]:
+                return at
+    return len(fields)
 
 
 class _Unread:

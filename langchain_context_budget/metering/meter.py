@@ -69,17 +69,14 @@ class Estimate:
     request: Request = field(repr=False, compare=False)
     rows: list[Row] = field(repr=False, compare=False)
 
-    @lazy
-    def costs(self) -> list[int]:
-        """The cost of each other message. The parts need not add up to `tokens` exactly."""
-        last = self.rows[-1] if self.rows else EMPTY
-        turn = max(last.start, last.turn)
-        settled = map(attrgetter("settled"), self.rows[last.start : turn])
-        return [*[0] * last.start, *settled, *map(attrgetter("cost"), self.rows[turn:])]
+    def cost(self, at: int) -> int:
+        """The cost of one of those messages. The parts need not add up to `tokens` exactly."""
+        last, row = self.rows[-1], self.rows[at]
+        return 0 if at < last.start else row.settled if at < last.turn else row.cost
 
     @lazy
     def media(self) -> list[int]:
-        """The share of each of `costs` that is media."""
+        """The share of each one's cost that is media."""
         last = self.rows[-1] if self.rows else EMPTY
         start = last.start if last.images or last.total.media else len(self.rows)
         return [*[0] * start, *map(attrgetter("media"), self.rows[start:])]

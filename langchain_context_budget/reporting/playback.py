@@ -64,7 +64,7 @@ class Playback:
     def run(self, advance: Callable[[], object]) -> Run:
         """Play it to the end, calling `advance` after each message."""
         messages, turns, whole = self._messages, turns_of(self._messages), self._whole
-        costs = [*whole.system, *whole.costs]
+        costs = [*whole.system, *map(whole.cost, range(len(whole.rows)))]
         sizes = [*accumulate(costs, initial=whole.tokens - sum(costs))]
         asked = _call_points(messages)
         try:
