@@ -146,14 +146,14 @@ class Draft:
 
     def _parts(self) -> dict[str, int]:
         estimate, outline = self.estimate, self.outline
-        parts = Counter(tools=estimate.tools, media=sum(estimate.media))
+        parts = Counter(tools=estimate.tools, media=estimate.media())
         system = zip([*self.request.preamble, *self.system], estimate.system, strict=True)
         notable = [("system", cost, traits_of(message)) for message, cost in system]
         for at in {*outline.traits, *outline.protected}:
             part = "protected" if at in outline.protected else "history"
             part = "digest" if at in outline.ours else part
             part = "system" if outline.roles[at] == "system" else part
-            notable.append((part, estimate.cost(at) - estimate.media[at], outline.traits.get(at)))
+            notable.append((part, estimate.cost(at) - estimate.media(at), outline.traits.get(at)))
         for part, cost, traits in notable:
             documents = round(cost * traits.documents) if traits else 0
             parts["documents"] += documents

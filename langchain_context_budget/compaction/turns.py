@@ -131,9 +131,8 @@ class Outline:
     @classmethod
     def of(cls, history: History) -> Outline:
         """Outline a history, looking only at the messages that are new in it."""
-        roles = history.column("roles", role_of)
-        traits = history.column("traits", traits_of)
-        speaks = history.column("speaks", _speaks)
+        roles, traits = history.column(role_of), history.column(traits_of)
+        speaks = history.column(_speaks)
         task = latest = None
         if True in speaks:
             task, latest = speaks.index(True), len(speaks) - 1 - speaks[::-1].index(True)

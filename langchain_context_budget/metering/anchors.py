@@ -18,7 +18,6 @@ from langchain_context_budget.metering.ledger import Row
 
 _ANCHORS = 20_000
 _CONVERSATIONS = 2_000
-_REPRICE = 0.02
 _INFLATED = 1.3
 
 # Truncation needs a window to truncate to. Figures this small come from test doubles.
@@ -64,19 +63,22 @@ class Anchors:
     """All that one provider's reports have taught.
 
     Attributes:
-        prices: The weights for pricing single messages. They follow the learned ones in steps,
-            since each change reprices whole conversations.
         agrees: Whether the provider still seems to count text as we do.
     """
 
     def __init__(self, belief: Calibration) -> None:
-        self.prices, self.agrees = belief.weights, True
+        self.agrees = True
         self._belief, self._usual = belief, belief.weights
         self._anchors: OrderedDict[Key, tuple[int, int]] = OrderedDict()
         self._smallest: LRUCache[Key, Measured] = LRUCache(_CONVERSATIONS)
         self._doubted: LRUCache[Key, Measured] = LRUCache(_CONVERSATIONS)
         self._overstated = 0
         self._lock = threading.Lock()
+
+    @property
+    def weights(self) -> Kinds:
+        """What each kind of content is believed to cost."""
+        return self._belief.weights
 
     def locate(
         self, name: str, head: Kinds, history: History, rows: list[Row], hosted: bool
@@ -113,12 +115,12 @@ class Anchors:
             request = replace(request, anchor=None)  # It was the earlier figure that was wrong.
         base = request.anchor or self._hidden(request)
         new = request.kinds.minus(base.kinds)
-        inflated = reported > _INFLATED * (base.tokens + new.dot(self._belief.weights))
+        inflated = reported > _INFLATED * (base.tokens + new.dot(self.weights))
         if inflated:
             self._overstated = reported
         if reported < (floor := _floor(request)):
             # Some servers count only what their cache did not hold.
-            newest = request.newest.dot(self._belief.weights)
+            newest = request.newest.dot(self.weights)
             uncached = usage.least(request.newest) <= reported <= _INFLATED * newest + 50
             return _SMALLEST_WINDOW <= reported <= floor - _SMALLEST_LOSS and not uncached
         if inflated and request.hosted:
@@ -138,9 +140,6 @@ class Anchors:
                 self._belief = belief = self._belief.taught(
                     new, tokens - base.tokens, certain=certain
                 )
-            cost = request.kinds.dot(belief.weights)
-            if abs(request.kinds.dot(self.prices) - cost) > _REPRICE * cost:
-                self.prices = belief.weights
             self.agrees = belief.predictable or belief.counts_as_we_do(request.kinds)
         self._keep(request, tokens, Measured(request.kinds, tokens))
 
@@ -165,11 +164,7 @@ class Anchors:
         if earlier is None:
             return None
         growth, new = reported - earlier.tokens, request.kinds.minus(earlier.kinds)
-        return (
-            earlier
-            if 0 < usage.least(new) <= growth <= 2 * new.dot(self._belief.weights) + 50
-            else None
-        )
+        return earlier if 0 < usage.least(new) <= growth <= 2 * new.dot(self.weights) + 50 else None
 
     def _hidden(self, request: Request) -> Measured:
         """What this conversation's requests hold that we are not shown, as an empty prefix."""
@@ -177,9 +172,7 @@ class Anchors:
             smallest = self._smallest.get(request.conversation)
         if smallest is None or self._belief.explains(*smallest):
             return Measured(NOTHING, 0)
-        return Measured(
-            NOTHING, max(round(smallest.tokens - smallest.kinds.dot(self._belief.weights)), 0)
-        )
+        return Measured(NOTHING, max(round(smallest.tokens - smallest.kinds.dot(self.weights)), 0))
 
 
 def _floor(request: Request) -> float:

@@ -10,10 +10,11 @@ from __future__ import annotations
 import json
 import operator
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from array import array
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import compress, count, islice
+from itertools import compress, count
 from typing import Any, TypeVar
 
 from cachetools import LRUCache
@@ -43,14 +44,11 @@ class History:
     Attributes:
         keys: Each message's content hash. Equal messages have equal keys, whatever their ids.
         chains: For each message, the hash of it and of all that precede it.
-        derived: Lists with one item a message, filled from the front by whoever owns the key.
-            An item may depend on its message and on earlier ones. The items of an unchanged
-            prefix are handed on to the next `History` of the same conversation.
     """
 
     def __init__(self, messages: Sequence[BaseMessage], known: _Known) -> None:
         self.messages, self._places = messages, known.places
-        self.keys, self.chains, self.derived = known.keys, known.chains, known.derived
+        self.keys, self.chains, self._derived = known.keys, known.chains, known.derived
 
     @classmethod
     def of(cls, messages: Sequence[BaseMessage]) -> History:
@@ -95,12 +93,23 @@ class History:
         """Where a chain hash that is in this history stands."""
         return self._places[chain]
 
-    def column(self, owner: str, derive: Callable[[BaseMessage], T]) -> list[T]:
-        """`derive` of each message, worked out only for those that are new."""
-        known = self.derived.get(owner, [])
-        if len(known) < len(self):
-            known = self.derived[owner] = [*known, *map(derive, self.messages[len(known) :])]
+    def derive(self, owner: Hashable, rest: Callable[[list[T], int], Iterable[T]]) -> list[T]:
+        """A list with an item for each message, which may depend on it and on earlier ones.
+
+        The items of an unchanged prefix are handed on to the next `History` of the conversation.
+
+        Args:
+            owner: Names the list.
+            rest: Given the items so far and their number, gives the others.
+        """
+        known = self._derived.setdefault(owner, [])
+        if (first := len(known)) < len(self.keys):
+            known[first:] = [*rest(known, first)]  # Threads that race here write the same.
         return known
+
+    def column(self, of: Callable[[BaseMessage], T]) -> list[T]:
+        """A function of each message, worked out only for those that are new."""
+        return self.derive(of, lambda _, first: map(of, self.messages[first:]))
 
 
 def hash_of(text: str) -> str:
@@ -133,7 +142,7 @@ def forget_histories() -> None:
 class _Known:
     mark: Hashable
     fields: list[dict[str, Any]]
-    sizes: list[int]  # The characters up to and including each message.
+    sizes: array[int]  # The characters up to and including each message.
     keys: list[str]
     chains: list[str]
     places: dict[str, int]
@@ -169,12 +178,13 @@ def _recognize(messages: Sequence[BaseMessage]) -> tuple[_Known, int]:
                 known = _cache.get(mark)
             if known:
                 return known, _shared(known.fields, messages)
-    return _Known(None, [], [], [], [], {}, {}), 0
+    return _Known(None, [], array("q"), [], [], {}, {}), 0
 
 
 def _shared(snapshots: list[dict[str, Any]], messages: Sequence[BaseMessage]) -> int:
     """How many messages are as they were, but for their ids, which templates make anew."""
-    fields = [*map(_fields_of, islice(messages, len(snapshots)))]
+    fields = [*map(_fields_of, messages)]
+    del fields[len(snapshots) :]
     if snapshots != fields:
         for at in compress(count(), map(operator.ne, snapshots, fields)):
             if snapshots[at] | {"id": messages[at].id} != fields[at]:

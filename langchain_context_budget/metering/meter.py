@@ -9,7 +9,6 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -22,7 +21,7 @@ from langchain_context_budget.metering.calibration import Calibration
 from langchain_context_budget.metering.families import PLAIN, UNKNOWN, Api, Family, family_of
 from langchain_context_budget.metering.history import History, hash_of, key_of
 from langchain_context_budget.metering.kinds import Kinds
-from langchain_context_budget.metering.ledger import EMPTY, Row, costs_of, ledger_for
+from langchain_context_budget.metering.ledger import EMPTY, Row, ledger_for
 from langchain_context_budget.metering.limits import model_name
 from langchain_context_budget.metering.servers import endpoint_of, is_ollama
 from langchain_context_budget.metering.text import Counter, Tokenizer, counter_from, counter_named
@@ -56,6 +55,7 @@ class Estimate:
         exact: Whether that is the model's own tokenizer.
         request: What `Meter.commit` needs to know. It holds no text.
         rows: The ledger of the other messages.
+        weights: What the provider was believed to charge for each kind of content.
     """
 
     tokens: int
@@ -68,18 +68,22 @@ class Estimate:
     exact: bool
     request: Request = field(repr=False, compare=False)
     rows: list[Row] = field(repr=False, compare=False)
+    weights: Kinds = field(repr=False, compare=False)
 
     def cost(self, at: int) -> int:
         """The cost of one of those messages. The parts need not add up to `tokens` exactly."""
-        last, row = self.rows[-1], self.rows[at]
-        return 0 if at < last.start else row.settled if at < last.turn else row.cost
+        last, kinds = self.rows[-1], self.rows[at].price.kinds
+        if at < last.start:
+            return 0
+        return _cost(kinds._replace(reasoning=0) if at < last.turn else kinds, self.weights)
 
-    @lazy
-    def media(self) -> list[int]:
-        """The share of each one's cost that is media."""
+    def media(self, at: int | None = None) -> int:
+        """The share of one message's cost that is media, or of them all."""
         last = self.rows[-1] if self.rows else EMPTY
-        start = last.start if last.images or last.total.media else len(self.rows)
-        return [*[0] * start, *map(attrgetter("media"), self.rows[start:])]
+        if at is None:
+            some = last.total.images or last.total.media
+            return sum(map(self.media, range(len(self.rows)))) if some else 0
+        return 0 if at < last.start else _media(self.rows[at].price.kinds, self.weights)
 
 
 class Meter:
@@ -104,7 +108,7 @@ class Meter:
     def count(self, text: str) -> int:
         """The best estimate of plain text."""
         counter, anchors = self._instruments()
-        return max(round(counter.measure(text).dot(anchors.prices)), bool(text))
+        return max(round(counter.measure(text).dot(anchors.weights)), bool(text))
 
     def estimate(
         self, system: Sequence[BaseMessage], history: History, kwargs: Mapping[str, Any]
@@ -121,7 +125,7 @@ class Meter:
         """
         counter, anchors = self._instruments()
         kwargs = {**_settings(self._llm), **kwargs}
-        family, weights = self._family(_api_of(self._llm, kwargs)), anchors.prices
+        family, weights = self._family(_api_of(self._llm, kwargs)), anchors.weights
         ledger = ledger_for(family, counter)
         keywords = ledger.keywords.price(kwargs)
         keys = [key_of(message) for message in system]
@@ -130,7 +134,7 @@ class Meter:
         head = keywords.kinds.plus(Kinds(framing=framing, requests=1))
         for price in leading:
             head = head.plus(price.kinds)
-        rows = ledger.rows(history, weights)
+        rows = ledger.rows(history)
         last = rows[-1] if rows else EMPTY
         request = anchors.locate(
             hash_of(keywords.key + "".join(keys)), head, history, rows, keywords.hosted
@@ -141,13 +145,14 @@ class Meter:
             tokens=round(tokens),
             margin=math.ceil(margin),
             tools=max(round(keywords.kinds.dot(weights)), 0),
-            system=[costs_of(price, weights)[1] for price in leading],
+            system=[_cost(price.kinds, weights) for price in leading],
             size=keywords.size + last.size + sum(price.size for price in leading),
             images=last.images + sum(price.images for price in leading),
             counted_with=counter.name,
             exact=bool(counter.source) or (own and anchors.agrees),
             request=request,
             rows=rows,
+            weights=weights,
         )
 
     def commit(self, estimate: Estimate, reply: AIMessage) -> bool:
@@ -196,6 +201,14 @@ class Meter:
         if counter.encode:
             self._settled = counter, self._learned[counter]
         return counter, self._learned[counter]
+
+
+def _cost(kinds: Kinds, weights: Kinds) -> int:
+    return max(round(kinds.dot(weights)), _media(kinds, weights), 1)
+
+
+def _media(kinds: Kinds, weights: Kinds) -> int:
+    return round(kinds.images * weights.images + kinds.media * weights.media)
 
 
 def _settings(llm: BaseChatModel | None) -> dict[str, Any]:

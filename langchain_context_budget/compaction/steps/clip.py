@@ -44,7 +44,7 @@ def clip(draft: Draft, goals: Goals) -> Shed | None:
     media = media_in(draft, positions)
     goal = (goals.low + goals.high) // 2  # Room for a next turn, without another compaction.
     excess = draft.tokens - goal
-    words = draft.cost(positions) - sum(draft.estimate.media[at] for at in positions)
+    words = draft.cost(positions) - sum(map(draft.estimate.media, positions))
     dropped = 0
     while dropped < len(media) and excess > words - len(positions) * _MARKER_TOKENS * 5:
         dropped += 1
@@ -68,7 +68,7 @@ def clip(draft: Draft, goals: Goals) -> Shed | None:
 def _texts(draft: Draft, at: int, newest: range) -> Iterator[_Text]:
     message, count = draft.messages[at], draft.gauge.meter.count
     strings = [*strings_in(message.content, ["content"])]
-    if len(strings) > _MOST_PARTS and message.type == "tool" and not draft.estimate.media[at]:
+    if len(strings) > _MOST_PARTS and message.type == "tool" and not draft.estimate.media(at):
         text = "\n".join(text for _, text in strings)
         yield _Text(at, ["content"], text, draft.cost([at]), blocks=len(message.content))
         return
