@@ -21,6 +21,7 @@ from tests.benchmarks.transcripts import load
 
 ROOMY, TIGHT = 2_000_000, 16_000
 STEPS = 16
+REPEATS = 8  # Where a history lands in memory changes its times by half, so each is built anew.
 BARE = {"bare graph": graph, "bare agent": agent}
 RUNS_IN = {
     "wrapper": "bare graph",
@@ -54,10 +55,10 @@ def run(options):
     table("Metering, median milliseconds", metering(excerpts(load(options.traces))))
     names = [name for name in options.contenders if name in RUNS_IN]
     added, whole = [], []
-    for size, repeats in ((100, 8), (1_000, 3), (10_000, 2)):
+    for size in (100, 1_000, 10_000):
         for mode in ("sync", "async"):
             row = {"Messages": size, "Mode": mode}
-            times = asyncio.run(steps(names, size, ROOMY, mode, repeats))
+            times = asyncio.run(steps(names, size, ROOMY, mode, REPEATS))
             bare = {name: median(times[name]) for name in BARE}
             added.append(row | bare | {n: excess(times[n], times[RUNS_IN[n]]) for n in names})
             if size > 100:
