@@ -111,15 +111,17 @@ def _look_up(request: Request, scope: int) -> Flow[Compaction | None]:
     shelf, history = request.shelf, request.history
     if not history:
         return None
-    keys = []
-    for chain in reversed(history.chains):
-        keys.append(key := f"{scope}:{chain}")
-        if (bookmark := shelf.memory.get(shelf.thread, "bookmarks", key)) is not None:
-            keys += filter(None, [bookmark])
-            break
-    found = yield from shelf.get("records", keys)
-    record = in_force([*reversed(found.values())], history)
-    here = f"{scope}:{history.chains[basis_of(history)]}"
+    keys: list[str] = []
+    record = None
+    for at in reversed(range(len(history))):
+        keys.append(key := f"{scope}:{history.chains[at]}")
+        bookmark = shelf.memory.get(shelf.thread, "bookmarks", key)
+        if bookmark is not None or not at:
+            found = yield from shelf.get("records", [*keys, *filter(None, [bookmark])])
+            record, keys = in_force([*reversed(found.values())], history), []
+            if record or not bookmark:  # Otherwise it marks a record of another branch.
+                break
+    here = f"{scope}:{basis_of(history)}"
     shelf.memory.put(shelf.thread, "bookmarks", here, _key(record) if record else "")
     return record
 

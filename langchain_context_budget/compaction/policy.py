@@ -176,8 +176,9 @@ def _record(done: Sequence[_Done], reason: Reason) -> Compaction:
     first, last = done[0].before, done[-1].shed.draft
     request, history = first.request, first.request.history
     tip = history.chains[-1] if history else ""
-    basis = history.chains[basis_of(history)] if history and reason != "requested" else tip
-    view = {"basis": basis, "tip": tip, "scope": first.gauge.scope, **last.view.to_json()}
+    basis = basis_of(history, last.view.cut) if history and reason != "requested" else tip
+    view = {"basis": basis, "tip": tip, "length": len(history), "scope": first.gauge.scope}
+    view |= last.view.within(request.system, history).to_json()
     newest = history.messages[-1].id if history else None
     return Compaction(
         type="compaction",

@@ -11,7 +11,7 @@ with a bridge wherever the cut would make two messages touch that a provider wan
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
@@ -21,6 +21,8 @@ from langchain_context_budget.compaction.records import Compaction, check_format
 from langchain_context_budget.compaction.splices import Splice, spliced
 from langchain_context_budget.compaction.turns import Outline, as_messages, role_of, split_system
 from langchain_context_budget.metering.history import MARKS, History, hash_of, key_of
+
+_PASSING = 4
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,12 @@ class View:
             "weights": self.weights,
             "edits": {name: [[*s] for s in splices] for name, splices in self.edits.items()},
         }
+
+    def within(self, system: Sequence[BaseMessage], history: History) -> View:
+        """This view without its edits of other messages, which may be another conversation's."""
+        keys = {*map(key_of, system)}
+        edits = {name: s for name, s in self.edits.items() if name in history or name in keys}
+        return replace(self, edits=edits)
 
     def system(self, messages: Sequence[BaseMessage]) -> list[BaseMessage]:
         """The leading system messages, less any documents that were shed from them."""
@@ -125,14 +133,15 @@ _BRIDGES: dict[tuple[str, str], tuple[type[AIMessage | HumanMessage], str]] = {
 }
 
 
-def basis_of(history: History) -> int:
-    """The last message that later calls will resend as it is.
+def basis_of(history: History, cut: str | None = None) -> str:
+    """The last message that later calls can be expected to resend, and none before the `cut`.
 
-    A closing user message is left out: chains wrap it in retrieved text for one call only, and
-    people edit it and send it again.
+    The closing few are left out. Callers put retrieved text, reminders, prefills and cache markers
+    there for one call only, and people edit their question and send it again.
     """
     last = len(history) - 1
-    return last - 1 if last > 0 and role_of(history.messages[last]) == "user" else last
+    first_reply = min(last, 1)  # It tells apart the runs of one task.
+    return history.chains[max(last - _PASSING, first_reply, history.position(cut) if cut else 0)]
 
 
 def in_force(records: Sequence[Compaction], history: History, scope: int = 0) -> Compaction | None:
@@ -144,14 +153,16 @@ def in_force(records: Sequence[Compaction], history: History, scope: int = 0) ->
             stored
             and stored["basis"] in history
             and (stored["scope"] >= scope or record["reason"] == "requested")
-            and (stored["tip"] in history or _shows_latest(stored, history))
+            and (stored["tip"] in history or _carries_on(stored, history))
         ):
             return record
     return None
 
 
-def _shows_latest(stored: Mapping[str, Any], history: History) -> bool:
-    """Deleting the newest messages can make a folded one the latest."""
+def _carries_on(stored: Mapping[str, Any], history: History) -> bool:
+    """Whether a history that ends otherwise was not rewound, and would show its latest message."""
+    if len(history) < stored["length"]:
+        return False
     cut = history.position(stored["cut"]) if stored["cut"] else -1
     latest = Outline.of(history).latest
     kept = latest is None or history.chains[latest] in (*stored["head"], *stored["held"])

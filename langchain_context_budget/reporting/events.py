@@ -157,9 +157,9 @@ def _moments_in_views(
     for record in records:
         stored, view = record["view"] or {}, View.of(record)
         end = history.position(stored["tip"]) if stored.get("tip") in history else None
-        # A chain may have wrapped its last message in retrieved text, for that one call.
+        # A template may have written the closing messages for that one call.
         if end is None and stored.get("basis") in history:
-            end = min(history.position(stored["basis"]) + 1, len(history) - 1)
+            end = min(stored["length"], len(history)) - 1
         if end is not None and (not view.cut or view.cut in history):
             pairs = zip(*view.arrange(history), strict=True)
             shown = [message for message, origin in pairs if (origin or 0) <= end]

@@ -6,8 +6,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from langchain.agents import create_agent
 from langchain_core.caches import InMemoryCache
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.documents import Document
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
@@ -27,7 +29,17 @@ from langchain_context_budget import (
     pin,
 )
 from langchain_context_budget.testing import ScriptedChatModel
-from tests.support.conversation import TASK, Prompts, Thread, chat, digests, opening, prose, text
+from tests.support.conversation import (
+    TASK,
+    Prompts,
+    Thread,
+    chat,
+    digests,
+    opening,
+    prose,
+    step,
+    text,
+)
 
 KEEPING = ["wrapper", "node keeping the transcript", "middleware"]
 
@@ -96,6 +108,65 @@ def test_a_chain_that_wraps_each_question_in_documents_keeps_its_prefix():
         chain.invoke({"history": past, "context": context, "question": f"Question {n}?"})
         past += [HumanMessage(f"Question {n}?"), AIMessage(prose(100, n))]
     assert 1 <= len(records) == len({d.text for sent in model.requests for d in digests(sent)}) <= 3
+
+
+CLOSINGS = {
+    "context": lambda n, question: [HumanMessage(documents([prose(300, n)])), question],
+    "acknowledged": lambda n, question: [HumanMessage(prose(300, n)), AIMessage("Read."), question],
+    "reminder": lambda n, question: [question, SystemMessage(f"It is minute {n}.")],
+    "prefill": lambda n, question: [question, AIMessage("{")],
+}
+
+
+@pytest.mark.parametrize("closing", CLOSINGS.values(), ids=CLOSINGS)
+@pytest.mark.parametrize("entry", ["wrapper", "middleware"])
+def test_messages_that_a_template_adds_for_one_call_cost_no_new_summary(entry, closing):
+    model, prompts = ScriptedChatModel(window=6_000), Prompts()
+    llm = BudgetedChatModel(model, summarizer=prompts)
+    agent = create_agent(model, middleware=[ContextBudgetMiddleware(summarizer=prompts)])
+    past, records = history(3)[:-1], []
+    for n in range(80):
+        question = HumanMessage(f"Question {n}?")
+        messages = [*past, *closing(n, question)]
+        if entry == "wrapper":
+            records += llm.invoke(messages).response_metadata.get("compactions", ())
+        else:
+            records = agent.invoke({"messages": messages, "compactions": records})["compactions"]
+        assert text(model.requests[-1]).endswith(text(closing(n, question)))
+        past += [question, AIMessage(prose(100, n))]
+    assert 1 <= len(prompts) == len(records) <= 3
+
+
+def test_tool_results_that_are_marked_for_the_cache_in_passing_cost_no_new_summary():
+    def marked(message):
+        block = {"type": "text", "text": message.text, "cache_control": {"type": "ephemeral"}}
+        return message.model_copy(update={"content": [block]})
+
+    llm, _, prompts = budgeted(6_000)
+    past = opening()
+    for n in range(80):
+        past += step(prose(80, n))
+        llm.invoke([*past[:-3], *(marked(m) if m.type == "tool" else m for m in past[-3:])])
+    assert 1 <= len(prompts) <= 3
+
+
+def test_a_rewound_history_finds_the_record_before_the_one_that_it_left():
+    llm, model, prompts = budgeted()
+    turns = 30
+    while len(prompts) < 3:
+        llm.invoke(history(turns := turns + 1))
+    llm.invoke(history(turns))
+    llm.invoke(history(turns - 1))
+    assert len(prompts) == 3
+    assert text(model.requests[-1]) == text(model.requests[-4])
+
+
+def test_a_record_holds_nothing_of_a_conversation_that_began_the_same_way():
+    llm, _, _ = budgeted()
+    for user in ("alice", "bob"):
+        docs = [Document(prose(900, f"{user}{n}"), id=f"{user}-{n}") for n in range(5)]
+        reply = llm.invoke([*history(1)[:-1], HumanMessage(f"{documents(docs)} Which?")])
+    assert "bob-" in str(reply.response_metadata) and "alice" not in str(reply.response_metadata)
 
 
 @pytest.mark.parametrize("entry", KEEPING)

@@ -55,6 +55,15 @@ def test_the_request_stays_verbatim_through_a_long_tool_loop(entry):
     assert sent[3] in digests(sent)
 
 
+@pytest.mark.parametrize("unread", [step, lambda words: [AIMessage("Go on."), HumanMessage(words)]])
+def test_what_the_model_has_not_read_stays_verbatim_ahead_of_a_short_message(entry, unread):
+    thread = started(entry, 6_000)
+    for n in range(50):
+        thread.send(*chat(n))
+    sent = thread.send(*unread(prose(1_500)), HumanMessage("What does that mean?"))
+    assert digests(sent) and sent[-2].text == prose(1_500)
+
+
 def test_the_plain_recipe_keeps_the_last_turns_verbatim(entry):
     thread = started(entry, 8_000, digest_words=200, keep_turns=4, steps=["turns"])
     sent = until_compacted(thread, chat)

@@ -155,10 +155,12 @@ def _first_kept(draft: Draft, goals: Goals) -> int:
     turns = [turn for turn in recent if turn.start > last_of_ours]
     if not turns:
         return 0
-    room, start = goals.tail, turns[-1].start
+    # What the model has not read yet may take all the room under the trigger.
+    for_unseen = max(goals.high - goals.floor - goals.digest.total, goals.tail)
+    kept, start = 0, turns[-1].start
     for turn in reversed(turns):
-        room -= draft.cost(at for at in turn if at not in outline.staying)
-        if room < 0:
+        kept += draft.cost(at for at in turn if at not in outline.staying)
+        if kept > (for_unseen if turn.stop > outline.unseen else goals.tail):
             break
         if outline.roles[turn.start] != "system":  # It would follow the digest.
             start = turn.start
