@@ -9,8 +9,10 @@ from langchain_context_budget.compaction.draft import Draft
 from langchain_context_budget.compaction.steps.documents import without_documents
 from langchain_context_budget.compaction.view import View
 
+CLIPPED = 50
+"""The tokens that a message can be clipped to."""
+
 _LOW_WATER = 0.35
-_CLIPPED = 50
 _LEAST_TAIL = 600
 _LEAST_GAIN = 0.35
 _WORTH_STARTING = 0.95
@@ -71,7 +73,7 @@ def _floor(draft: Draft) -> tuple[int, int]:
     if least.easy or "clip" not in draft.gauge.budget.steps:
         return tokens, margin
     # A pin keeps its whole turn, but the rest of that turn can be clipped.
-    loose = (least.cost([at]) - _CLIPPED for at in outline.staying - outline.protected)
+    loose = (least.cost([at]) - CLIPPED for at in outline.staying - outline.protected)
     left = tokens - sum(max(cost, 0) for cost in loose)
     return left, margin * left // tokens
 

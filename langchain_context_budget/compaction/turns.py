@@ -184,6 +184,16 @@ class Outline:
         back = reversed(range(len(self.roles)))
         return next((at + 1 for at in back if self.roles[at] == "assistant"), 0)
 
+    @lazy
+    def unseen_results(self) -> set[int]:
+        """The tool results among those. A short message may follow them, such as a reminder."""
+        return {at for at in range(self.unseen, len(self.roles)) if self.roles[at] == "tool"}
+
+    @lazy
+    def clippable(self) -> set[int]:
+        """The newest turn, unseen results, and the rest of any turn that a pin keeps whole."""
+        return {*self.turns[-1], *self.unseen_results, *self.staying} - self.protected - self.ours
+
 
 def traits_of(message: BaseMessage) -> Traits | None:
     """A message's traits, or `None` if it is an ordinary one."""

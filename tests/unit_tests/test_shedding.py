@@ -64,6 +64,13 @@ def test_what_the_model_has_not_read_stays_verbatim_ahead_of_a_short_message(ent
     assert digests(sent) and sent[-2].text == prose(1_500)
 
 
+def test_a_giant_result_is_clipped_and_not_summarized_though_a_message_follows_it(entry):
+    thread = started(entry)
+    sent = thread.send(*step(f"HEAD {prose(20_000)} TAIL"), HumanMessage("Be brief."))
+    assert sent[-2].text.startswith("HEAD") and sent[-2].text.endswith("TAIL")
+    assert [steps(record) for record in thread.records] == [["clip"]] and not thread.summarizer
+
+
 def test_the_plain_recipe_keeps_the_last_turns_verbatim(entry):
     thread = started(entry, 8_000, digest_words=200, keep_turns=4, steps=["turns"])
     sent = until_compacted(thread, chat)

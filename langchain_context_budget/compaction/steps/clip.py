@@ -37,10 +37,7 @@ def clip(draft: Draft, goals: Goals) -> Shed | None:
     """Give every text the same allowance, so that the short ones stay whole."""
     if draft.fits or not draft.messages:
         return None
-    outline = draft.outline
-    newest = outline.turns[-1]
-    # A pin keeps its whole turn, and what that holds besides can be as large as the newest.
-    positions = sorted({*newest, *outline.staying} - outline.protected - outline.ours)
+    newest, positions = draft.outline.turns[-1], sorted(draft.outline.clippable)
     media = media_in(draft, positions)
     goal = (goals.low + goals.high) // 2  # Room for a next turn, without another compaction.
     excess = draft.tokens - goal

@@ -85,8 +85,7 @@ def _mentions(text: str, name: str) -> bool:
 
 
 def _can_clip(draft: Draft, at: int) -> bool:
-    newest = at >= 0 and at in draft.outline.turns[-1] and at not in draft.outline.protected
-    return newest and "clip" in draft.gauge.budget.steps
+    return at >= 0 and at in draft.outline.clippable and "clip" in draft.gauge.budget.steps
 
 
 def _saving(draft: Draft, found: Found) -> int:
