@@ -16,13 +16,14 @@ from langchain_context_budget.compaction.draft import Draft, Request
 from langchain_context_budget.compaction.policy import Plan, Policy
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.compaction.storage import logger
-from langchain_context_budget.compaction.turns import compaction_blocks
+from langchain_context_budget.compaction.turns import compaction_blocks, split_system
 from langchain_context_budget.flow import Flow, Io
 from langchain_context_budget.metering.overflow import Overflow, overflow_in, overflowed
 from langchain_context_budget.metering.reading import BudgetExceededError
 from langchain_context_budget.runs import Watcher
 
 _MOST_RETRIES = 3
+_MOSTLY = 0.95
 
 
 @dataclass
@@ -113,7 +114,7 @@ class Exchange:
     def _settle(self, draft: Draft, watcher: Watcher) -> Overflow | None:
         reply = watcher.reply
         if reply and not _stood_in(draft, watcher):
-            self._commit(draft, reply)
+            self._commit(draft, reply, watcher)
         return _overflow_of(reply) if reply else None
 
     def _finish_stream(self, draft: Draft, reply: AIMessage) -> None:
@@ -123,8 +124,9 @@ class Exchange:
         if self.on_end:
             self.on_end(reply)
 
-    def _commit(self, draft: Draft, reply: AIMessage) -> None:
+    def _commit(self, draft: Draft, reply: AIMessage, watcher: Watcher | None = None) -> None:
         short = draft.gauge.meter.commit(draft.estimate, reply)
+        short = short and not (watcher and _shortened(draft, watcher))
         # A provider that has compacted the conversation itself has said so, in a block.
         self.truncated = short and not any(map(compaction_blocks, draft.messages))
         if self.truncated and reply.usage_metadata:
@@ -146,6 +148,12 @@ class Exchange:
 def _stood_in(draft: Draft, watcher: Watcher) -> bool:
     """Whether inner middleware sent the request to another model."""
     return watcher.model not in (None, draft.gauge.traced_name)
+
+
+def _shortened(draft: Draft, watcher: Watcher) -> bool:
+    """Whether inner middleware took text or tools out of the request."""
+    arrived = draft.gauge.meter.estimate(*split_system(watcher.messages), watcher.keywords)
+    return arrived.request.kinds.tokens < _MOSTLY * draft.estimate.request.kinds.tokens
 
 
 def _overflow_of(reply: AIMessage) -> Overflow | None:

@@ -79,6 +79,8 @@ class Watcher(BaseCallbackHandler):
 
     Attributes:
         model: The name of the last model that ran. Any that it called in turn do not count.
+        messages: What that model was given.
+        keywords: Its settings and the call's keywords.
         streamed: Some of its output has reached callbacks, and so perhaps the user.
         reply: Its whole reply, once there is one.
     """
@@ -88,6 +90,8 @@ class Watcher(BaseCallbackHandler):
 
     def __init__(self, on_reply: Callable[[AIMessage], None] | None = None) -> None:
         self.model: str | None = None
+        self.messages: list[BaseMessage] = []
+        self.keywords: Mapping[str, Any] = {}
         self.streamed = False
         self.reply: AIMessage | None = None
         self._on_reply = on_reply
@@ -107,6 +111,7 @@ class Watcher(BaseCallbackHandler):
         if self._running is None:
             self._running = kwargs["run_id"]
             self.model = (kwargs.get("metadata") or {}).get("ls_model_name")
+            self.messages, self.keywords = messages[0], kwargs.get("invocation_params") or {}
 
     def on_llm_error(self, error: BaseException, **kwargs: Any) -> None:
         if self._running == kwargs["run_id"]:

@@ -22,7 +22,7 @@ from langchain_context_budget.compaction.splices import Splice, spliced
 from langchain_context_budget.compaction.turns import Outline, as_messages, role_of, split_system
 from langchain_context_budget.metering.history import MARKS, History, hash_of, key_of
 
-_PASSING = 4
+_PASSING = 8
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,8 @@ def basis_of(history: History, cut: str | None = None) -> str:
     """The last message that later calls can be expected to resend, and none before the `cut`.
 
     The closing few are left out. Callers put retrieved text, reminders, prefills and cache markers
-    there for one call only, and people edit their question and send it again.
+    there for one call only, context editing clears the results of a few turns ago, and people
+    edit their question and send it again.
     """
     last = len(history) - 1
     first_reply = min(last, 1)  # It tells apart the runs of one task.

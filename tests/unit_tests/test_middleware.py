@@ -5,9 +5,12 @@ import pytest
 from deepagents import create_deep_agent
 from langchain.agents import create_agent
 from langchain.agents.middleware import (
+    ClearToolUsesEdit,
+    ContextEditingMiddleware,
     HumanInTheLoopMiddleware,
     ModelFallbackMiddleware,
     ModelRetryMiddleware,
+    wrap_model_call,
 )
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
@@ -155,3 +158,23 @@ def test_without_the_extra_the_package_imports_and_says_what_to_install():
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "needs the `langchain` extra" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["after", "before"])
+def test_beside_context_editing_there_is_no_false_alarm_and_no_summary_on_every_call(order):
+    model, prompts = ScriptedChatModel(window=32_000, replies=[*reads(220), "Done."]), Prompts()
+    editing = ContextEditingMiddleware(edits=[ClearToolUsesEdit(trigger=500)])
+    middleware = [editing, budget(summarizer=prompts)][::order]
+    state = create_agent(model, [read], middleware=middleware).invoke({"messages": TASK}, THREAD)
+    assert 1 <= len(prompts) <= 8
+    assert not any("input_truncated" in m.response_metadata for m in state["messages"])
+
+
+def test_inner_middleware_that_drops_tools_is_not_taken_for_truncation():
+    @wrap_model_call
+    def select(request, handler):
+        return handler(request.override(tools=request.tools[:1]))
+
+    tools = [tool(f"read_{n}", description=prose(100, n))(read.func) for n in range(30)]
+    agent = create_agent(ScriptedChatModel(), tools, middleware=[budget(), select])
+    assert agent.invoke({"messages": TASK})["messages"][-1].response_metadata == {}
