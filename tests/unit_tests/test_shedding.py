@@ -71,6 +71,22 @@ def test_a_giant_result_is_clipped_and_not_summarized_though_a_message_follows_i
     assert [steps(record) for record in thread.records] == [["clip"]] and not thread.summarizer
 
 
+ROWS = [{"order": f"order_{n}", "paid": True} for n in range(2_000)]
+DATA = {
+    "json": [{"type": "text", "text": "Found:"}, {"type": "json", "json": ROWS}],
+    "resource": [{"type": "resource", "resource": {"uri": "file:///a", "text": str(ROWS)}}],
+    "a block a row": [{"type": "json", "json": row} for row in ROWS],
+}
+
+
+@pytest.mark.parametrize("content", DATA.values(), ids=DATA)
+def test_a_giant_result_of_data_blocks_is_clipped_as_text(entry, content):
+    thread = started(entry)
+    result = thread.send(*step(content))[-1].text
+    assert "order_0" in result and "characters clipped" in result and "order_1999" in result
+    thread.send(*step("Done."))
+
+
 def test_the_plain_recipe_keeps_the_last_turns_verbatim(entry):
     thread = started(entry, 8_000, digest_words=200, keep_turns=4, steps=["turns"])
     sent = until_compacted(thread, chat)

@@ -14,7 +14,7 @@ from langchain_context_budget.compaction.goals import Goals
 from langchain_context_budget.compaction.marks import ref_of
 from langchain_context_budget.compaction.splices import Splice
 from langchain_context_budget.compaction.steps.media import media_in, without_media
-from langchain_context_budget.compaction.text import Path, as_text, strings_in
+from langchain_context_budget.compaction.text import Path, as_text, content_text, strings_in
 from langchain_context_budget.compaction.values import glimpse
 
 _MARKER_TOKENS = 20
@@ -26,11 +26,13 @@ _MOST_PARTS = 40
 
 @dataclass(frozen=True)
 class _Text:
+    """A string at `path`, or the text of some `blocks` there, which it replaces once clipped."""
+
     at: int
     path: Path
     text: str
     cost: int
-    blocks: int = 0
+    blocks: range | None = None
 
 
 def clip(draft: Draft, goals: Goals) -> Shed | None:
@@ -65,10 +67,14 @@ def clip(draft: Draft, goals: Goals) -> Shed | None:
 def _texts(draft: Draft, at: int, newest: range) -> Iterator[_Text]:
     message, count = draft.messages[at], draft.gauge.meter.count
     strings = [*strings_in(message.content, ["content"])]
-    if len(strings) > _MOST_PARTS and message.type == "tool" and not draft.estimate.media(at):
-        text = "\n".join(text for _, text in strings)
-        yield _Text(at, ["content"], text, draft.cost([at]), blocks=len(message.content))
+    blocks = message.content if message.type == "tool" and isinstance(message.content, list) else []
+    if max(len(strings), len(blocks)) > _MOST_PARTS and blocks and not draft.estimate.media(at):
+        yield _Text(at, ["content"], content_text(blocks), draft.cost([at]), range(len(blocks)))
         return
+    for place, block in enumerate(blocks):
+        if not any(strings_in(block, [])):  # Data, such as a JSON block.
+            text = content_text(block)
+            yield _Text(at, ["content"], text, count(text), range(place, place + 1))
     # A call that has not run yet would run with whatever arguments it is left with.
     answered = {vars(draft.messages[later]).get("tool_call_id") for later in newest}
     calls = _arguments(message, answered if at in newest else None)
@@ -109,5 +115,6 @@ def _clipped(draft: Draft, text: _Text, allowance: int) -> list[Splice]:
         f"\n[{end - start:,} characters clipped, ref={ref_of(draft.original(text.at))}{seen}]\n"
     )
     if text.blocks:
-        return [Splice(text.path, 0, text.blocks, text.text[:start] + marker + text.text[end:])]
+        left = text.text[:start] + marker + text.text[end:]
+        return [Splice(text.path, text.blocks.start, text.blocks.stop, left)]
     return [Splice(text.path, start, end, marker)]
