@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple
@@ -176,9 +176,11 @@ def _record(done: Sequence[_Done], reason: Reason) -> Compaction:
     first, last = done[0].before, done[-1].shed.draft
     request, history = first.request, first.request.history
     tip = history.chains[-1] if history else ""
-    basis = basis_of(history, last.view.cut) if history and reason != "requested" else tip
-    view = {"basis": basis, "tip": tip, "length": len(history), "scope": first.gauge.scope}
-    view |= last.view.within(request.system, history).to_json()
+    basis = tip
+    if history and reason != "requested":  # Of two records, the wrapper takes the later basis.
+        basis = basis_of(history, last.view.cut, last.view.basis)
+    view = replace(last.view.within(request.system, history), basis=basis).to_json()
+    view |= {"tip": tip, "length": len(history), "scope": first.gauge.scope}
     newest = history.messages[-1].id if history else None
     return Compaction(
         type="compaction",

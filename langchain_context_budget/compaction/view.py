@@ -36,6 +36,7 @@ class View:
         digest: Its text.
         weights: How much each value in its index has mattered so far.
         edits: The splices of each edited message. A leading system message goes by its key.
+        basis: The message that a history must hold for this view to apply.
     """
 
     cut: str | None = None
@@ -44,6 +45,7 @@ class View:
     digest: str | None = None
     weights: str = ""
     edits: Mapping[str, Sequence[Splice]] = field(default_factory=dict)
+    basis: str | None = None
 
     @classmethod
     def of(cls, record: Compaction | None) -> View:
@@ -52,11 +54,12 @@ class View:
             return cls()
         edits = {name: [Splice(*s) for s in splices] for name, splices in stored["edits"].items()}
         cut, head, held = stored["cut"], stored["head"], stored["held"]
-        return cls(cut, head, held, record["digest"], stored["weights"], edits)
+        return cls(cut, head, held, record["digest"], stored["weights"], edits, stored["basis"])
 
     def to_json(self) -> dict[str, Any]:
         """The inverse of `of`, but for the digest, which the record holds itself."""
         return {
+            "basis": self.basis,
             "cut": self.cut,
             "head": [*self.head],
             "held": [*self.held],
@@ -133,8 +136,8 @@ _BRIDGES: dict[tuple[str, str], tuple[type[AIMessage | HumanMessage], str]] = {
 }
 
 
-def basis_of(history: History, cut: str | None = None) -> str:
-    """The last message that later calls can be expected to resend, and none before the `cut`.
+def basis_of(history: History, *earliest: str | None) -> str:
+    """The last message that later calls can be expected to resend, and none before `earliest`.
 
     The closing few are left out. Callers put retrieved text, reminders, prefills and cache markers
     there for one call only, context editing clears the results of a few turns ago, and people
@@ -142,7 +145,8 @@ def basis_of(history: History, cut: str | None = None) -> str:
     """
     last = len(history) - 1
     first_reply = min(last, 1)  # It tells apart the runs of one task.
-    return history.chains[max(last - _PASSING, first_reply, history.position(cut) if cut else 0)]
+    bounds = map(history.position, filter(None, earliest))
+    return history.chains[max(last - _PASSING, first_reply, *bounds)]
 
 
 def in_force(records: Sequence[Compaction], history: History, scope: int = 0) -> Compaction | None:

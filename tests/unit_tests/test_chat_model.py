@@ -150,6 +150,15 @@ def test_tool_results_that_are_marked_for_the_cache_in_passing_cost_no_new_summa
     assert 1 <= len(prompts) <= 3
 
 
+def test_a_compaction_soon_after_a_requested_one_stays_in_force():
+    llm, model, _ = budgeted(8_000)
+    past = history(20)
+    llm.compact(past)
+    llm.invoke(past := [*past, *step(prose(9_000))])
+    assert "compactions" not in llm.invoke([*past, *chat(99)]).response_metadata
+    assert text(model.requests[1]).startswith(text(model.requests[0]))
+
+
 def test_a_rewound_history_finds_the_record_before_the_one_that_it_left():
     llm, model, prompts = budgeted()
     turns = 30
