@@ -146,7 +146,7 @@ class Draft:
 
     def _parts(self) -> dict[str, int]:
         estimate, outline = self.estimate, self.outline
-        parts = Counter(tools=estimate.tools, media=estimate.media())
+        parts = Counter(tools=estimate.tools, media=estimate.all_media)
         system = zip([*self.request.preamble, *self.system], estimate.system, strict=True)
         notable = [("system", cost, traits_of(message)) for message, cost in system]
         for at in {*outline.traits, *outline.protected}:

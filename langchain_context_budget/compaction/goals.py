@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from langchain_context_budget.compaction.digest import Digest, Sizes
@@ -9,10 +10,8 @@ from langchain_context_budget.compaction.draft import Draft
 from langchain_context_budget.compaction.steps.documents import without_documents
 from langchain_context_budget.compaction.view import View
 
-CLIPPED = 50
-"""The tokens that a message can be clipped to."""
-
 _LOW_WATER = 0.35
+_CLIPPED = 50
 _LEAST_TAIL = 600
 _LEAST_GAIN = 0.35
 _WORTH_STARTING = 0.95
@@ -70,12 +69,18 @@ def _floor(draft: Draft) -> tuple[int, int]:
     """The tokens and the margin of what cannot be shed."""
     least = without_documents(draft.under(folded(draft, len(draft.messages))))
     tokens, margin, outline = least.tokens, least.estimate.margin, least.outline
-    if least.easy or "clip" not in draft.gauge.budget.steps:
+    if least.easy:
         return tokens, margin
     # A pin keeps its whole turn, but the rest of that turn can be clipped.
-    loose = (least.cost([at]) - CLIPPED for at in outline.staying - outline.protected)
-    left = tokens - sum(max(cost, 0) for cost in loose)
+    left = tokens - clipping_saves(least, outline.staying - outline.protected)
     return left, margin * left // tokens
+
+
+def clipping_saves(draft: Draft, positions: Iterable[int]) -> int:
+    """The most tokens that clipping these messages would free, if the budget allows it."""
+    if "clip" not in draft.gauge.budget.steps:
+        return 0
+    return sum(max(draft.cost([at]) - _CLIPPED, 0) for at in positions)
 
 
 def folded(draft: Draft, start: int, text: str | None = None, weights: str = "") -> View:

@@ -103,7 +103,7 @@ class Gauge:
             The gauge to try again with. It is a copy where the fault may lie with this request
             alone, such as a PDF that costs far more than most, so that others keep their room.
         """
-        limits, tokens, media = self.limits, sent.tokens, sent.media()
+        limits, tokens, media = self.limits, sent.tokens, sent.all_media
         if overflow.too_many_bytes and media and sent.size > _LEAST_BYTE_LIMIT:
             return self._set(max_bytes=sent.size * 9 // 10)
         if overflow.too_many_bytes and sent.images > 1:

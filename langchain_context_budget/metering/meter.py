@@ -77,13 +77,15 @@ class Estimate:
             return 0
         return _cost(kinds._replace(reasoning=0) if at < last.turn else kinds, self.weights)
 
-    def media(self, at: int | None = None) -> int:
-        """The share of one message's cost that is media, or of them all."""
-        last = self.rows[-1] if self.rows else EMPTY
-        if at is None:
-            some = last.total.images or last.total.media
-            return sum(map(self.media, range(len(self.rows)))) if some else 0
-        return 0 if at < last.start else _media(self.rows[at].price.kinds, self.weights)
+    def media(self, at: int) -> int:
+        """The share of one message's cost that is media."""
+        return 0 if at < self.rows[-1].start else _media(self.rows[at].price.kinds, self.weights)
+
+    @property
+    def all_media(self) -> int:
+        """That share of them all."""
+        total = (self.rows[-1] if self.rows else EMPTY).total
+        return sum(map(self.media, range(len(self.rows)))) if total.images or total.media else 0
 
 
 class Meter:

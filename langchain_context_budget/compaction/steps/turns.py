@@ -9,7 +9,7 @@ from langchain_core.messages import BaseMessage
 
 from langchain_context_budget.compaction.digest import Digest
 from langchain_context_budget.compaction.draft import Draft, Shed
-from langchain_context_budget.compaction.goals import CLIPPED, Goals, folded
+from langchain_context_budget.compaction.goals import Goals, clipping_saves, folded
 from langchain_context_budget.compaction.marks import id_of, marks_of
 from langchain_context_budget.compaction.originals import restore
 from langchain_context_budget.compaction.records import Reason
@@ -157,12 +157,11 @@ def _first_kept(draft: Draft, goals: Goals) -> int:
         return 0
     # What the model has not read may take all the room under the trigger, clipped if need be.
     for_unseen = max(goals.high - goals.floor - goals.digest.total, goals.tail)
-    clipped = outline.unseen_results if "clip" in draft.gauge.budget.steps else ()
     kept, start = 0, turns[-1].start
     for turn in reversed(turns):
         loose = [at for at in turn if at not in outline.staying]
         kept += draft.cost(loose)
-        least = kept - sum(max(draft.cost([at]) - CLIPPED, 0) for at in loose if at in clipped)
+        least = kept - clipping_saves(draft, outline.unseen_results.intersection(loose))
         if least > (for_unseen if turn.stop > outline.unseen else goals.tail):
             break
         if outline.roles[turn.start] != "system":  # It would follow the digest.
