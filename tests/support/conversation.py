@@ -49,6 +49,10 @@ def chat(n, words=60):
     return [AIMessage(f"Answer {n}: {prose(words, n)}"), HumanMessage(f"Question {n}?")]
 
 
+def history(turns=40):
+    return [*opening(), *(message for n in range(turns) for message in chat(n))]
+
+
 def text(messages):
     return "\n".join(f"{m.text} {getattr(m, 'tool_calls', '')}" for m in messages)
 
@@ -67,6 +71,11 @@ class Prompts(list):
     def __call__(self, prompt):
         self.append(prompt)
         return f"Summary number {len(self)}."
+
+
+def budgeted(window=3_000, **options):
+    model, prompts = ScriptedChatModel(window=window), Prompts()
+    return BudgetedChatModel(model, summarizer=prompts, **options), model, prompts
 
 
 def graph_with(node, answer, state=BudgetState, **options):

@@ -18,6 +18,7 @@ from tests.support.conversation import (
     chat,
     digests,
     graph_with,
+    history,
     opening,
     prose,
     step,
@@ -25,10 +26,6 @@ from tests.support.conversation import (
 )
 
 THREAD = {"configurable": {"thread_id": "1"}}
-
-
-def history(turns=40):
-    return [*opening(), *(message for n in range(turns) for message in chat(n))]
 
 
 @pytest.fixture
