@@ -125,7 +125,7 @@ class Exchange:
             self.on_end(reply)
 
     def _commit(self, draft: Draft, reply: AIMessage, watcher: Watcher | None = None) -> None:
-        short = draft.gauge.meter.commit(draft.estimate, reply)
+        short = draft.gauge.commit(draft.estimate, reply)
         short = short and not (watcher and _shortened(draft, watcher))
         # A provider that has compacted the conversation itself has said so, in a block.
         self.truncated = short and not any(map(compaction_blocks, draft.messages))

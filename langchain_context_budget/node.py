@@ -207,7 +207,7 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
             with self._lock:
                 sent = self._sent.pop(key, None)
             if sent:
-                draft.gauge.meter.commit(sent, reply)
+                draft.gauge.commit(sent, reply)
 
 
 def _messages(state: Any) -> list[BaseMessage]:

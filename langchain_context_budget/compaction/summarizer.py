@@ -111,6 +111,7 @@ class Summarizer:
         self._source = owner.llm if source is None else source
         self._owner = owner
         self._gauge: Gauge | None = None
+        self._window = 0
         self._model = unwrap(self._source)
         self.free = isinstance(source, str)
         if self._model:
@@ -152,7 +153,7 @@ class Summarizer:
                 if isinstance(reply, AIMessage) and reply.usage_metadata:
                     run["input_tokens"] += reply.usage_metadata["input_tokens"]
                     run["output_tokens"] += reply.usage_metadata["output_tokens"]
-                    if gauge.meter.commit(sent, reply):
+                    if gauge.commit(sent, reply):
                         raise _Unusable("its provider truncated the request")
                 written = _text_in(reply)
                 text, queue = trimmed(written, brief.tokens, brief.count), rest
@@ -166,8 +167,9 @@ class Summarizer:
     def _own_gauge(self) -> Gauge:
         """The summarizer's limits, and never more than those of the model that it serves."""
         owner = self._owner
-        window = _usable(owner.limits)  # It may have fallen since the last summary.
-        if self._gauge is None or self._gauge.limits.window > window:
+        window = _usable(owner.limits)  # It may have changed since the last summary.
+        if self._gauge is None or self._window != window:
+            self._window = window
             llm = self._model.llm if self._model else owner.llm
             given = self._model and self._model.budget
             budget = given or (owner.budget if llm is owner.llm else Budget())

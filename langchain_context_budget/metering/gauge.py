@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 import threading
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage
 
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.lazy import lazy
@@ -19,6 +21,8 @@ from langchain_context_budget.metering.overflow import Overflow
 _DEFAULT_RESERVE = 4_096
 _LEAST_BELIEVABLE_LIMIT = 256
 _LEAST_BYTE_LIMIT = 2**20
+_STATED_LIMIT_SECONDS = 3_600
+"""How long a limit from a provider's error is kept. Servers are restarted with other windows."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class Gauge:
         self.budget = budget
         self.meter = Meter(llm, budget.tokenizer)
         self._found: Limits | None = None
+        self._stated: tuple[Limits, float] | None = None
+        self._largest_accepted = 0
         self._scope = 0
         self._lock = threading.Lock()
 
@@ -64,6 +70,8 @@ class Gauge:
             if self._found is None:
                 self._found = limits_of(self.llm, self.budget.window)
                 self._scope = min(self._found.window, self.budget.max_prompt or self._found.window)
+            if self._stated and time.monotonic() < self._stated[1]:
+                return self._stated[0]
             return self._found
 
     @property
@@ -90,45 +98,54 @@ class Gauge:
         limit = min(left, limits.input_cap or left, budget.max_prompt or left)
         return Room(limits, reserved, reserved_by, limit, int(limit * budget.trigger))
 
+    def commit(self, sent: Estimate, reply: AIMessage) -> bool:
+        """Learn from a request that succeeded. True if its usage shows silent truncation."""
+        truncated = self.meter.commit(sent, reply)
+        if not truncated:
+            self._largest_accepted = max(self._largest_accepted, sent.tokens - sent.margin)
+        return truncated
+
     def learn(self, overflow: Overflow, sent: Estimate, room: Room, *, again: bool) -> Gauge:
-        """Lower the limits, or raise the count, so that `sent` would no longer be admitted.
+        """Give the gauge to try again with, under which `sent` would no longer be admitted.
+
+        Other calls learn only a limit that the provider states, that the refused request could
+        have passed, and that no accepted request has passed. Anything else holds for this call.
 
         Args:
             overflow: What the provider said.
             sent: The estimate of the request that it refused.
             room: The room that the request was admitted to.
             again: The same call has been refused before, so small steps will not do.
-
-        Returns:
-            The gauge to try again with. It is a copy where the fault may lie with this request
-            alone, such as a PDF that costs far more than most, so that others keep their room.
         """
-        limits, tokens, media = self.limits, sent.tokens, sent.all_media
-        if overflow.too_many_bytes and media and sent.size > _LEAST_BYTE_LIMIT:
-            return self._set(max_bytes=sent.size * 9 // 10)
+        limits, tokens = self.limits, sent.tokens
+        if overflow.too_many_bytes and sent.all_media and sent.size > _LEAST_BYTE_LIMIT:
+            return self._for_this_call(max_bytes=sent.size * 9 // 10)
         if overflow.too_many_bytes and sent.images > 1:
-            return self._set(max_images=sent.images - 1)
+            return self._for_this_call(max_images=sent.images - 1)
         stated = 0 if overflow.too_many_bytes else overflow.limit or 0
         known = (overflow.input_only and limits.input_cap) or limits.window
-        if _LEAST_BELIEVABLE_LIMIT <= stated < known and overflow.input_only:
-            self._set(input_cap=stated)
-        elif _LEAST_BELIEVABLE_LIMIT <= stated < known:
-            self._set(window=stated, source="provider error")
-        limits = self.limits
+        asked = 2 * tokens + (0 if overflow.input_only else room.reserved)
+        if max(_LEAST_BELIEVABLE_LIMIT, self._largest_accepted) <= stated < min(known, asked):
+            if overflow.input_only:
+                limits = replace(limits, input_cap=stated)
+            else:
+                limits = replace(limits, window=stated, source="provider error")
+            if tokens > stated / 4:  # A short request says nothing of the window.
+                self._stated = limits, time.monotonic() + _STATED_LIMIT_SECONDS
         most = min(limits.window - room.reserved, limits.input_cap or limits.window)
         # If the limit is the one that we knew, it is the count that was wrong.
         prompt = overflow.prompt or (most + 1 if stated == known else 0)
         if not overflow.too_many_bytes and tokens / 2 <= prompt <= tokens * 8:
             self.meter.correct(sent, tokens := prompt)
-        if tokens > most and not again:
-            return self
-        cap = max(tokens // 2 if again else tokens * 9 // 10, _LEAST_BELIEVABLE_LIMIT)
-        gauge = copy.copy(self) if media or stated == known else self
-        return gauge._set(input_cap=min(cap, limits.input_cap or cap))
+        if tokens <= most or again:
+            cap = max(tokens // 2 if again else tokens * 9 // 10, _LEAST_BELIEVABLE_LIMIT)
+            limits = replace(limits, input_cap=min(cap, limits.input_cap or cap))
+        return self._for_this_call(**vars(limits))
 
-    def _set(self, **changes: Any) -> Gauge:
-        self._found = replace(self.limits, **changes)
-        return self
+    def _for_this_call(self, **changes: Any) -> Gauge:
+        other = copy.copy(self)
+        other._found, other._stated = replace(self.limits, **changes), None
+        return other
 
     def detached(self) -> Gauge:
         """A copy whose lessons and cuts are not kept, for a model that stood in for this one."""
