@@ -1,12 +1,11 @@
 """The settings."""
 
-from __future__ import annotations
-
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
-from langchain_context_budget.metering.meter import Tokenizer
+type Tokenizer = Callable[[str], int | Sequence[int]] | Any
+"""A function from text to its token count or ids, or a Hugging Face or tiktoken tokenizer."""
 
 StepName = Literal["media", "tool_results", "turns", "documents", "clip"]
 STEPS: tuple[StepName, ...] = get_args(StepName)

@@ -4,17 +4,13 @@ A `Flow` is a generator that yields whatever it must wait for, as an `Io`, and i
 or thrown the error. The two drivers here are the only place where sync and async differ.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias, TypeVar, cast
-
-T = TypeVar("T")
+from typing import Any, cast
 
 
 @dataclass(frozen=True)
@@ -25,7 +21,7 @@ class Io:
     arun: Callable[[], Awaitable[Any]]
 
 
-Flow: TypeAlias = Generator[Io, Any, T]
+type Flow[T] = Generator[Io, Any, T]
 
 HEAVY = Io(lambda: None, lambda: asyncio.sleep(0))
 """Yielded ahead of work that must not hold up an event loop."""
@@ -38,7 +34,7 @@ def io(
     return Io(partial(run, *args, **kwargs), partial(arun, *args, **kwargs))
 
 
-def blocking(function: Callable[..., Coroutine[Any, Any, T]]) -> Callable[..., T]:
+def blocking[T](function: Callable[..., Coroutine[Any, Any, T]]) -> Callable[..., T]:
     """The sync twin of an async function. It uses a thread, as this one may have a loop running."""
 
     def call(argument: Any) -> T:
@@ -48,7 +44,7 @@ def blocking(function: Callable[..., Coroutine[Any, Any, T]]) -> Callable[..., T
     return call
 
 
-def drive(flow: Flow[T]) -> T:
+def drive[T](flow: Flow[T]) -> T:
     """Run a flow in this thread."""
     with closing(flow):
         resume = partial(flow.send, None)
@@ -60,7 +56,7 @@ def drive(flow: Flow[T]) -> T:
         return cast(T, step)
 
 
-async def adrive(flow: Flow[T], *, light: bool = False) -> T:
+async def adrive[T](flow: Flow[T], *, light: bool = False) -> T:
     """Run a flow's waits on the event loop, and its counting and hashing off it.
 
     Args:

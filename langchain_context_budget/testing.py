@@ -1,12 +1,10 @@
 """A scripted chat model with a real window, for tests and demos. It needs no key and no network."""
 
-from __future__ import annotations
-
 import json
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from langchain_core.callbacks import CallbackManagerForLLMRun
 from langchain_core.exceptions import ContextOverflowError
@@ -17,9 +15,9 @@ from langchain_core.runnables import Runnable
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import ConfigDict, Field, SkipValidation
 
-from langchain_context_budget.compaction.text import content_text
+from langchain_context_budget.messages.text import content_text
 
-Reply: TypeAlias = str | AIMessage | Exception
+type Reply = str | AIMessage | Exception
 
 _TOKEN = re.compile(r" ?[A-Za-z]{1,7}|\d{1,3}|\s{1,8}| ?[!-/:-@\[-`{-~]{1,2}|.", re.DOTALL)
 

@@ -1,26 +1,26 @@
 """A request, and the drafts of it that the shedding steps hand on to one another."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 
-from langchain_context_budget.compaction.records import Compaction, SummarizerRun
-from langchain_context_budget.compaction.splices import Splice
-from langchain_context_budget.compaction.storage import Shelf
+from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.compaction.toolset import Toolset
-from langchain_context_budget.compaction.turns import Outline, traits_of
 from langchain_context_budget.compaction.view import View
-from langchain_context_budget.lazy import lazy
-from langchain_context_budget.metering.gauge import Gauge, Room
-from langchain_context_budget.metering.history import History, key_of
+from langchain_context_budget.digest.sections import Digest, Sizes
+from langchain_context_budget.digest.summarizer import SummarizerRun
+from langchain_context_budget.messages.history import History, key_of
+from langchain_context_budget.messages.splices import Splice
+from langchain_context_budget.messages.turns import Outline, traits_of
 from langchain_context_budget.metering.meter import Estimate
+from langchain_context_budget.metering.model import MeteredModel, Room
 from langchain_context_budget.metering.reading import PARTS, Reading
+from langchain_context_budget.storage.entries import ThreadStorage
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Request:
         system: The leading system messages.
         history: All the others.
         kwargs: The call's keywords: tools, schemas and the cap on the reply.
-        shelf: Where this thread's summaries and originals are stored.
+        storage: Where this thread's summaries and originals are stored.
         records: The thread's compactions so far, where its state keeps them.
         tools: The tools as they were declared, before a client formatted them.
         preamble: System messages that someone else will add, which count but cannot be edited.
@@ -41,12 +41,12 @@ class Request:
     history: History
     kwargs: Mapping[str, Any]
     config: RunnableConfig
-    shelf: Shelf
+    storage: ThreadStorage
     records: Sequence[Compaction] = ()
     tools: Sequence[Any] = ()
     preamble: Sequence[BaseMessage] = ()
 
-    @lazy
+    @cached_property
     def toolset(self) -> Toolset:
         """What the policy needs to know of the tools."""
         return Toolset.of([*self.tools, *(self.kwargs.get("tools") or ())])
@@ -59,8 +59,8 @@ class Draft:
     positions, so that a step can edit either kind.
     """
 
-    def __init__(self, request: Request, view: View, gauge: Gauge, room: Room) -> None:
-        self.request, self.view, self.gauge, self.room = request, view, gauge, room
+    def __init__(self, request: Request, view: View, metered: MeteredModel, room: Room) -> None:
+        self.request, self.view, self.metered, self.room = request, view, metered, room
         self.system = view.system(request.system)
         self.shown = request.history
         self.origins: Sequence[int | None] = range(len(self.shown))
@@ -69,13 +69,13 @@ class Draft:
             self.shown = History.of(messages)
         self.messages = self.shown.messages
 
-    @lazy
+    @cached_property
     def estimate(self) -> Estimate:
         """What it would cost."""
         system = [*self.request.preamble, *self.system]
-        return self.gauge.meter.estimate(system, self.shown, self.request.kwargs)
+        return self.metered.meter.estimate(system, self.shown, self.request.kwargs)
 
-    @lazy
+    @cached_property
     def outline(self) -> Outline:
         """Its turns and its protected messages."""
         return Outline.of(self.shown)
@@ -119,7 +119,7 @@ class Draft:
 
     def under(self, view: View) -> Draft:
         """The same request under another view."""
-        return Draft(self.request, view, self.gauge, self.room)
+        return Draft(self.request, view, self.metered, self.room)
 
     def edited(self, splices: Mapping[int, Sequence[Splice]]) -> Draft:
         """This draft with more splices, which are given against its messages as they now stand."""
@@ -178,3 +178,54 @@ class Shed:
     def by(cls, draft: Draft, splices: Mapping[int, Sequence[Splice]]) -> Shed:
         """The outcome of making these splices."""
         return cls(draft.edited(splices), sorted(splices))
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Prompt sizes, in tokens, for one compaction.
+
+    Attributes:
+        floor: What cannot be shed: tools, protected messages and an empty digest.
+        free: The room above the floor, less margins. Negative if the floor does not fit.
+        high: The trigger, taken as a share of the free room. What is new is cut no further.
+        low: The low-water mark. Shedding deeply makes compactions, and cache misses, rare.
+        tail: The room for the turns that stay verbatim. A small window still keeps short ones.
+        start: A request that fits and is under this is left alone, even if a large floor has put
+            it over the trigger.
+        worthwhile: A request that fits is compacted only if that brings it down to this.
+        digest: The sizes of the digest's parts.
+    """
+
+    floor: int
+    free: int
+    high: int
+    low: int
+    tail: int
+    start: int
+    worthwhile: int
+    digest: Sizes
+
+
+def folded(draft: Draft, start: int, text: str | None = None, weights: str = "") -> View:
+    """The view in which a digest, by default an empty one, stands for all before `start`."""
+    outline, history = draft.outline, draft.request.history
+    kept = sorted(at for at in outline.staying if at < start)
+    gone = [at for at in range(start) if at not in outline.ours]
+    replaces_digest = outline.ours and (text or start == len(draft.messages))
+    if len(gone) == len(kept) and not replaces_digest:
+        return draft.view
+    held = () if outline.latest in outline.fixed else outline.asking
+    # A system message goes ahead of the rest, because few providers take one anywhere else.
+    kept.sort(key=lambda at: outline.roles[at] != "system")
+    origins = [origin for origin in draft.origins[start:] if origin is not None]
+    names = {draft.name(at) for at in (*kept, *range(-len(draft.system), 0))}
+    names.update(history.chains[origin] for origin in origins)
+    return replace(
+        draft.view,
+        cut=history.chains[(origins[0] if origins else len(history)) - 1],
+        head=[draft.name(at) for at in kept if at not in held],
+        held=[draft.name(at) for at in kept if at in held],
+        digest=text or Digest().render(recall=draft.request.toolset.recall)[0],
+        weights=weights,
+        edits={name: splices for name, splices in draft.view.edits.items() if name in names},
+    )

@@ -1,14 +1,11 @@
 """The record of a compaction. It is made of JSON types, so that any checkpointer keeps it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from langgraph.graph import MessagesState
-from typing_extensions import TypedDict  # Pydantic rejects `typing`'s before Python 3.12.
 
-FORMAT = 1
+from langchain_context_budget.digest.summarizer import SummarizerRun
 
 Reason = Literal["trigger", "limit", "overflow", "requested"]
 
@@ -28,30 +25,6 @@ class Step(TypedDict):
     ids: list[str]
     freed: int
     documents: NotRequired[dict[str, str]]
-
-
-class SummarizerRun(TypedDict):
-    """How the digest's summary was made.
-
-    Attributes:
-        name: The summarizer's model or function, or `extractive`.
-        calls: The requests that were made of it.
-        input_tokens: What it reported, summed.
-        output_tokens: What it reported, summed.
-        reused: Part or all of the summary was prepared, and paid for, before this compaction.
-        trimmed: It wrote too much, and was cut to size.
-        failure: Why the extractive summary stands in, if it does.
-        unread: The folded messages that it did not read whole.
-    """
-
-    name: str
-    calls: int
-    input_tokens: int
-    output_tokens: int
-    reused: bool
-    trimmed: bool
-    failure: str | None
-    unread: list[str]
 
 
 class Compaction(TypedDict):
@@ -103,15 +76,6 @@ class BudgetState(MessagesState):
     """`MessagesState`, and the log of its compactions."""
 
     compactions: Annotated[list[Compaction], merge_records]
-
-
-def check_format(stored: Any) -> None:
-    """Refuse a record or a store entry that a later release wrote."""
-    if stored["format"] > FORMAT:
-        raise ValueError(
-            f"A stored compaction has format {stored['format']}, and this release reads up to "
-            f"{FORMAT}. Upgrade langchain-context-budget."
-        )
 
 
 def describe(record: Compaction) -> str:

@@ -1,10 +1,8 @@
 """Say why a request cannot be sent, and what to change."""
 
-from __future__ import annotations
-
 from langchain_context_budget.compaction.draft import Draft
-from langchain_context_budget.compaction.marks import id_of
-from langchain_context_budget.compaction.turns import role_of
+from langchain_context_budget.messages.marks import id_of
+from langchain_context_budget.messages.turns import role_of
 from langchain_context_budget.metering.reading import BudgetExceededError
 
 
@@ -29,7 +27,7 @@ def _largest(draft: Draft) -> str:
 
 
 def _advice(draft: Draft) -> str:
-    room, budget, estimate = draft.room, draft.gauge.budget, draft.estimate
+    room, budget, estimate = draft.room, draft.metered.budget, draft.estimate
     if room.reserved > room.limits.window // 2:
         return f"Lower {room.reserved_by}, which takes {room.reserved:,} tokens of the window."
     if room.bulk(estimate) > 1:

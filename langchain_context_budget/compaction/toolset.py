@@ -1,7 +1,5 @@
 """What the policy needs to know of a request's tools."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -8,19 +8,18 @@ edited under it. Its shape is
 with a bridge wherever the cut would make two messages touch that a provider wants apart.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
-from langchain_context_budget.compaction.marks import marked, ref_of
-from langchain_context_budget.compaction.records import Compaction, check_format
-from langchain_context_budget.compaction.splices import Splice, spliced
-from langchain_context_budget.compaction.turns import Outline, as_messages, role_of, split_system
-from langchain_context_budget.metering.history import MARKS, History, hash_of, key_of
+from langchain_context_budget.compaction.records import Compaction
+from langchain_context_budget.messages.history import MARKS, History, hash_of, key_of
+from langchain_context_budget.messages.marks import marked, ref_of
+from langchain_context_budget.messages.splices import Splice, spliced
+from langchain_context_budget.messages.turns import Outline, as_messages, role_of, split_system
+from langchain_context_budget.storage.formats import check_format
 
 _PASSING = 8
 

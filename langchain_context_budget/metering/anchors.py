@@ -1,7 +1,5 @@
 """Remember which prompts the provider has measured, and decide which figures to believe."""
 
-from __future__ import annotations
-
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass, replace
@@ -10,9 +8,9 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
+from langchain_context_budget.messages.history import History
 from langchain_context_budget.metering import usage
 from langchain_context_budget.metering.calibration import Calibration
-from langchain_context_budget.metering.history import History
 from langchain_context_budget.metering.kinds import NOTHING, Kinds
 from langchain_context_budget.metering.ledger import Row
 
@@ -35,7 +33,7 @@ class Measured(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class Prompt:
     """A prompt, and where it stands among those that were measured.
 
     Attributes:
@@ -82,10 +80,10 @@ class Anchors:
 
     def locate(
         self, name: str, head: Kinds, history: History, rows: list[Row], hosted: bool
-    ) -> Request:
+    ) -> Prompt:
         """Place a request whose system messages and keywords are called `name` and hold `head`."""
         if not rows:
-            return Request(self, (name, ""), (name, ""), 0, head, None, NOTHING, hosted)
+            return Prompt(self, (name, ""), (name, ""), 0, head, None, NOTHING, hosted)
         chains, last, anchor = history.chains, rows[-1], None
         if self._anchors:
             found = map(self._anchors.get, zip(repeat(name), reversed(chains)))
@@ -96,16 +94,16 @@ class Anchors:
         newest = last.total.minus(rows[last.reply - 1].total) if last.reply else NOTHING
         key, conversation = (name, chains[-1]), (name, chains[0])
         kinds = head.plus(last.total)
-        return Request(self, key, conversation, len(rows), kinds, anchor, newest, hosted)
+        return Prompt(self, key, conversation, len(rows), kinds, anchor, newest, hosted)
 
-    def predict(self, request: Request) -> tuple[float, float]:
+    def predict(self, request: Prompt) -> tuple[float, float]:
         """The best estimate of a request, and its margin."""
         belief, base = self._belief, request.anchor or self._hidden(request)
         new = request.kinds.minus(base.kinds)
         tokens = max(base.tokens + new.dot(belief.weights), usage.least(request.kinds))
         return tokens, belief.margin(new, tokens)
 
-    def observe(self, request: Request, reported: int) -> bool:
+    def observe(self, request: Prompt, reported: int) -> bool:
         """Learn from a reply's figure if it can be believed. True if it shows truncation."""
         # A double that always reports one figure first overstates a prompt, then understates.
         if reported == self._overstated:
@@ -131,7 +129,7 @@ class Anchors:
             self._keep(request, reported, earlier)
         return False
 
-    def learn(self, request: Request, tokens: int, *, certain: bool = False) -> None:
+    def learn(self, request: Prompt, tokens: int, *, certain: bool = False) -> None:
         """Take `tokens` as the size of a request; `certain` if we were shown all of it."""
         base = request.anchor or self._hidden(request)
         new = request.kinds.minus(base.kinds)
@@ -143,7 +141,7 @@ class Anchors:
             self.agrees = belief.predictable or belief.counts_as_we_do(request.kinds)
         self._keep(request, tokens, Measured(request.kinds, tokens))
 
-    def _keep(self, request: Request, tokens: int, sample: Measured) -> None:
+    def _keep(self, request: Prompt, tokens: int, sample: Measured) -> None:
         with self._lock:
             self._anchors[request.key] = request.length, tokens
             self._anchors.move_to_end(request.key)
@@ -153,7 +151,7 @@ class Anchors:
             if smallest is None or sample.kinds.tokens <= smallest.kinds.tokens:
                 self._smallest[request.conversation] = sample
 
-    def _confirming(self, request: Request, reported: int) -> Measured | None:
+    def _confirming(self, request: Prompt, reported: int) -> Measured | None:
         """Hold back an impossible figure until the next one shows the same excess.
 
         An excess that stays is a prompt that we are not shown; one that varies is other work.
@@ -166,7 +164,7 @@ class Anchors:
         growth, new = reported - earlier.tokens, request.kinds.minus(earlier.kinds)
         return earlier if 0 < usage.least(new) <= growth <= 2 * new.dot(self.weights) + 50 else None
 
-    def _hidden(self, request: Request) -> Measured:
+    def _hidden(self, request: Prompt) -> Measured:
         """What this conversation's requests hold that we are not shown, as an empty prefix."""
         with self._lock:
             smallest = self._smallest.get(request.conversation)
@@ -175,7 +173,7 @@ class Anchors:
         return Measured(NOTHING, max(round(smallest.tokens - smallest.kinds.dot(self.weights)), 0))
 
 
-def _floor(request: Request) -> float:
+def _floor(request: Prompt) -> float:
     """The fewest tokens that a provider which read the whole request could report."""
     if request.anchor is None:
         return usage.least(request.kinds)

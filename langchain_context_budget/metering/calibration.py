@@ -5,16 +5,14 @@ is a noisy measurement of that. A Kalman filter keeps the weights and their cova
 margin stays wide for each kind of content until the provider has been seen to count it.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import hypot, sqrt
 from operator import mul
 
-from langchain_context_budget.lazy import lazy
+from langchain_context_budget.metering.counters import Counter
 from langchain_context_budget.metering.families import Family
 from langchain_context_budget.metering.kinds import FACE_VALUE, NOTHING, Kinds
-from langchain_context_budget.metering.text import Counter
 
 Matrix = tuple[Kinds, ...]
 
@@ -152,12 +150,15 @@ class Calibration:
 
     def _variance(self, kinds: Kinds) -> float:
         rows = zip(kinds, self.covariance, strict=True)
-        return max(sum([amount * sum(map(mul, kinds, row)) for amount, row in rows if amount]), 0)
+        return max(
+            sum([amount * sum(map(mul, kinds, row)) for amount, row in rows if amount]),
+            0,
+        )
 
     def _noise(self, kinds: Kinds) -> float:
         return hypot(_LEAST_SCATTER, *map(mul, kinds, self._unit_noise))
 
-    @lazy
+    @cached_property
     def _unit_noise(self) -> list[float]:
         """The further a tokenizer is from ours, the less a text's make-up says of its cost."""
         differences = self.weights.minus(FACE_VALUE).times(_DIFFERENCE_SCATTER)

@@ -3,8 +3,6 @@
 Providers publish few of these rules. Most were inferred from recorded calls: see docs/counting.md.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Each provider's rule for the tokens in an image. All take `width, height, detail` last."""
 
-from __future__ import annotations
-
 from math import ceil, floor, sqrt
 
 

@@ -1,7 +1,5 @@
 """The make-up of a prompt, in the terms in which tokenizers differ from one another."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from operator import add, mul, sub
 from typing import NamedTuple

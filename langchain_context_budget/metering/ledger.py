@@ -1,17 +1,15 @@
 """Running totals over a conversation, so that each turn pays only for its new messages."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from langchain_context_budget.messages.history import History
+from langchain_context_budget.metering.counters import Counter
 from langchain_context_budget.metering.families import Family
-from langchain_context_budget.metering.history import History
+from langchain_context_budget.metering.keywords import Keywords
 from langchain_context_budget.metering.kinds import NOTHING, Kinds
-from langchain_context_budget.metering.messages import Messages, Price
-from langchain_context_budget.metering.text import Counter
-from langchain_context_budget.metering.tools import Keywords
+from langchain_context_budget.metering.prices import MessagePrices, Price
 
 
 class Row(NamedTuple):
@@ -48,7 +46,7 @@ class Ledger:
 
     def __init__(self, family: Family, counter: Counter) -> None:
         self._family = family
-        self.messages = Messages(family, counter)
+        self.messages = MessagePrices(family, counter)
         self.keywords = Keywords(family, counter)
 
     def rows(self, history: History) -> list[Row]:

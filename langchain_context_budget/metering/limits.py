@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
+lazy from genai_prices.data import providers
+lazy from genai_prices.data_snapshot import get_snapshot
 
+from langchain_context_budget import internals
 from langchain_context_budget.metering.servers import endpoint_of, is_ollama, served_window
 
 
@@ -104,7 +107,7 @@ def model_name(llm: BaseChatModel) -> str:
         name = getattr(llm, attribute, None)
         if name and isinstance(name, str):
             return name
-    return llm._llm_type
+    return internals.llm_type(llm)
 
 
 def _places(settings: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
@@ -138,7 +141,6 @@ def _vendor_at(url: str) -> str | None:
         return None
     if re.match(r"https://[^/]+\.(?:amazonaws\.com|api\.aws)/", url) and "bedrock" in url:
         return "aws"
-    from genai_prices.data import providers
 
     # Modal's addresses are its customers' own servers.
     return next((p.id for p in providers if p.id != "modal" and re.match(p.api_pattern, url)), None)
@@ -156,7 +158,6 @@ def _from_profile(llm: BaseChatModel, name: str) -> Limits | None:
 def _from_catalogue(llm: BaseChatModel, name: str) -> Limits | None:
     if is_ollama(llm) or (_is_azure(llm) and not getattr(llm, "model_name", None)):
         return None  # The owner chose this name, so it may resemble any model's.
-    from genai_prices.data_snapshot import get_snapshot
 
     plain = _plain_name(name)
     lookups: list[tuple[str, str | None]] = []
@@ -199,9 +200,9 @@ def _with_size_limits(limits: Limits, llm: BaseChatModel, name: str) -> Limits:
         return limits
     window = _profile(llm, "max_input_tokens") or limits.window
     images = 100 if window <= 200_000 else 600
-    if "bedrock" not in llm._llm_type:
+    if "bedrock" not in internals.llm_type(llm):
         return replace(limits, max_bytes=32_000_000, max_images=images)
-    converse = "converse" in llm._llm_type or getattr(llm, "beta_use_converse_api", False)
+    converse = "converse" in internals.llm_type(llm) or getattr(llm, "beta_use_converse_api", False)
     return replace(limits, max_bytes=20_000_000, max_images=20 if converse else images)
 
 
@@ -219,8 +220,8 @@ def _profile(llm: BaseChatModel, key: str) -> int | None:
 
 
 def _provider(llm: BaseChatModel) -> str:
-    return llm._get_ls_params().get("ls_provider", "")
+    return internals.traced_as(llm).get("ls_provider", "")
 
 
 def _is_azure(llm: BaseChatModel) -> bool:
-    return llm._llm_type.startswith("azure")
+    return internals.llm_type(llm).startswith("azure")

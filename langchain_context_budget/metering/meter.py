@@ -3,30 +3,28 @@
 A reported figure anchors the exact prefix that it measured, and only what follows is estimated.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
 
-from langchain_context_budget.lazy import lazy
+from langchain_context_budget import internals
+from langchain_context_budget.budget import Tokenizer
+from langchain_context_budget.messages.history import History, hash_of, key_of
 from langchain_context_budget.metering import usage
-from langchain_context_budget.metering.anchors import Anchors, Request
+from langchain_context_budget.metering.anchors import Anchors, Prompt
 from langchain_context_budget.metering.calibration import Calibration
+from langchain_context_budget.metering.counters import Counter, counter_from, counter_named
 from langchain_context_budget.metering.families import PLAIN, UNKNOWN, Api, Family, family_of
-from langchain_context_budget.metering.history import History, hash_of, key_of
 from langchain_context_budget.metering.kinds import Kinds
 from langchain_context_budget.metering.ledger import EMPTY, Row, ledger_for
 from langchain_context_budget.metering.limits import model_name
 from langchain_context_budget.metering.servers import endpoint_of, is_ollama
-from langchain_context_budget.metering.text import Counter, Tokenizer, counter_from, counter_named
-
-__all__ = ["Estimate", "Meter", "Tokenizer"]
 
 _VENDORS = re.compile(r"https://[^/]+\.(?:openai|anthropic|azure|amazonaws|googleapis)\.com(?:/|$)")
 _SETTINGS = (
@@ -66,7 +64,7 @@ class Estimate:
     images: int
     counted_with: str
     exact: bool
-    request: Request = field(repr=False, compare=False)
+    request: Prompt = field(repr=False, compare=False)
     rows: list[Row] = field(repr=False, compare=False)
     weights: Kinds = field(repr=False, compare=False)
 
@@ -178,11 +176,11 @@ class Meter:
         family = family_of(self._name, api)
         return PLAIN if self._counter and family is UNKNOWN else family
 
-    @lazy
+    @cached_property
     def _usual_family(self) -> Family:
         return self._family(_api_of(self._llm, {}))
 
-    @lazy
+    @cached_property
     def _vouched(self) -> bool:
         """Whether the model is what its name says. A self-hosted server answers to any name."""
         if self._llm is None or is_ollama(self._llm):
@@ -221,10 +219,8 @@ def _settings(llm: BaseChatModel | None) -> dict[str, Any]:
 
 
 def _api_of(llm: BaseChatModel | None, kwargs: dict[str, Any]) -> Api:
-    # ChatOpenAI chooses its API from a dozen settings, and has no public way to say which.
-    choose = getattr(type(llm), "_use_responses_api", None)
-    if choose is None:
-        vertex = llm is not None and (vars(llm).get("vertexai") or llm._llm_type == "vertexai")
-        return "vertex" if vertex else None
-    tools = [tool if isinstance(tool, dict) else {} for tool in kwargs.get("tools") or ()]
-    return "responses" if choose(llm, {**kwargs, "tools": tools}) else None
+    if llm is None:
+        return None
+    if vars(llm).get("vertexai") or internals.llm_type(llm) == "vertexai":
+        return "vertex"
+    return "responses" if internals.uses_responses_api(llm, kwargs) else None

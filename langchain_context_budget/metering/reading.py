@@ -1,11 +1,10 @@
 """What the meter says of one request, and the refusal that carries it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
 from langchain_core.exceptions import ContextOverflowError
+lazy from jinja2 import Environment, PackageLoader
 
 PARTS = ("system", "tools", "protected", "digest", "history", "documents", "media")
 
@@ -70,9 +69,9 @@ class Reading:
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
-        from langchain_context_budget.reporting.pages import fragment
-
-        return fragment("reading", self)
+        templates = Environment(loader=PackageLoader(__package__, ""), autoescape=True)
+        templates.filters["n"] = "{:,}".format
+        return templates.get_template("reading.html").render(r=self)
 
 
 class BudgetExceededError(ContextOverflowError, ValueError):

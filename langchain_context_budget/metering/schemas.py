@@ -1,12 +1,10 @@
 """Write tool and response schemas as each provider shows them to its model."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from langchain_context_budget.metering.history import MAX_DEPTH
+from langchain_context_budget.messages.history import MAX_DEPTH
 
 MAX_NODES = 1_000_000
 _MAX_INLINED = 500_000

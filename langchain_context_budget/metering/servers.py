@@ -11,6 +11,8 @@ from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 
+from langchain_context_budget import internals
+
 logger = logging.getLogger(__name__)
 
 _TIMEOUT = 2.0
@@ -20,13 +22,13 @@ _WINDOW_FIELDS = ("max_model_len", "context_length", "context_window", "max_inpu
 
 def endpoint_of(llm: BaseChatModel) -> str | None:
     """Give the base URL of a model that speaks through the OpenAI or Anthropic SDK."""
-    client = _sdk_client(llm)
+    client = internals.sdk_client(llm)
     return None if client is None else str(client.base_url)
 
 
 def is_ollama(llm: BaseChatModel) -> bool:
     """Tell whether this is Ollama's own integration."""
-    return llm._llm_type == "chat-ollama"
+    return internals.llm_type(llm) == "chat-ollama"
 
 
 def served_window(llm: BaseChatModel, name: str) -> int | None:
@@ -38,16 +40,8 @@ def served_window(llm: BaseChatModel, name: str) -> int | None:
         return None
 
 
-def _sdk_client(llm: BaseChatModel) -> Any:
-    for attribute in ("root_client", "_client"):
-        client = getattr(llm, attribute, None)
-        if hasattr(client, "with_options") and hasattr(client, "base_url"):
-            return client
-    return None
-
-
 def _ask_listing(llm: BaseChatModel, name: str) -> int | None:
-    client = _sdk_client(llm).with_options(timeout=_TIMEOUT, max_retries=0)
+    client = internals.sdk_client(llm).with_options(timeout=_TIMEOUT, max_retries=0)
     base = str(client.base_url).rstrip("/")
 
     def get(url: str) -> Any:
@@ -76,7 +70,7 @@ def _entry_for(name: str, listed: list[Mapping[str, Any]]) -> Mapping[str, Any]:
 def _ask_ollama(llm: Any, name: str) -> int | None:
     def ask(path: str, body: object = None) -> Any:
         method = "GET" if body is None else "POST"
-        http = llm._client._client  # The SDK's own methods take no timeout.
+        http = internals.ollama_http_client(llm)
         return http.request(
             method, path, json=body, timeout=_TIMEOUT, follow_redirects=False
         ).json()

@@ -1,28 +1,11 @@
 """Read a reply's usage, and tell a measurement of the prompt from a figure that is not one."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from langchain_core.messages import AIMessage
 
+from langchain_context_budget.messages.blocks import is_server_work
 from langchain_context_budget.metering.kinds import Kinds
-
-_OWN_CALLS = (
-    "tool_call",
-    "invalid_tool_call",
-    "function_call",
-    "custom_tool_call",
-    "computer_call",
-)
-_HOSTED_MARKS = (
-    "server_tool",
-    "mcp_",
-    "_tool_result",
-    "executable_code",
-    "code_execution",
-    "compaction",
-)
 
 # No real tokenizer is beyond these, and neither is a provider that counts characters or words.
 _LEAST_A_TOKEN, _LEAST_A_CHARACTER = 0.6, 0.15
@@ -89,8 +72,4 @@ def _spans_other_prompts(reply: AIMessage) -> bool:
         return True
     blocks = reply.content if isinstance(reply.content, list) else []
     kinds = [str(block.get("type")) for block in blocks if isinstance(block, Mapping)]
-    return any(
-        (kind.endswith("_call") and kind not in _OWN_CALLS)
-        or any(mark in kind for mark in _HOSTED_MARKS)
-        for kind in kinds
-    )
+    return any(map(is_server_work, kinds))

@@ -1,7 +1,5 @@
 """The demo's conversation: an agent checks invoices against a ledger, one after another."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from random import Random

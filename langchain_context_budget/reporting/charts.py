@@ -1,7 +1,5 @@
 """Tokens by turn against the window: as geometry for the page's SVG, and with matplotlib."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property

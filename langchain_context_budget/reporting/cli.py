@@ -1,7 +1,5 @@
 """The `context-budget` command."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import json
@@ -14,10 +12,13 @@ from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langsmith import tracing_context
+from pydantic import SecretStr
+lazy from langchain_openai import ChatOpenAI
+lazy from openai import OpenAI, OpenAIError
 
 from langchain_context_budget.budget import Budget
-from langchain_context_budget.compaction.summarizer import EXTRACTIVE, SummarizerLike
-from langchain_context_budget.compaction.text import one_line
+from langchain_context_budget.digest.summarizer import EXTRACTIVE, SummarizerLike
+from langchain_context_budget.messages.text import one_line
 from langchain_context_budget.reporting import demo
 from langchain_context_budget.reporting.plain import inline, printable
 from langchain_context_budget.reporting.replay import DEFAULT_MODEL, replay
@@ -122,9 +123,6 @@ def _summarizer(args: argparse.Namespace, model: Any) -> SummarizerLike:
 
 def _real(name: str | None, base_url: str | None, **settings: Any) -> BaseChatModel:
     """A model that will be called."""
-    from langchain_openai import ChatOpenAI
-    from pydantic import SecretStr
-
     if base_url:
         key = os.environ.get("OPENAI_API_KEY") or "unused"
         name = name or _only_model(base_url, key)
@@ -139,8 +137,6 @@ def _real(name: str | None, base_url: str | None, **settings: Any) -> BaseChatMo
 
 
 def _only_model(base_url: str, key: str) -> str:
-    from openai import OpenAI, OpenAIError
-
     try:
         with OpenAI(base_url=base_url, api_key=key, timeout=10, max_retries=0) as client:
             names = [model.id for model in client.models.list().data or ()]

@@ -1,9 +1,9 @@
 """What calls would cost at a model's list prices, with prompt caching."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NamedTuple
+
+lazy from genai_prices import Usage, calc_price
 
 _LEAST_CACHED = 1_024
 """Providers cache no shorter prefix."""
@@ -19,8 +19,6 @@ class Bill(NamedTuple):
 
 def cost(model: str, bills: Iterable[Bill], *, caching: bool = True) -> float | None:
     """US dollars, or `None` if the catalogue has no prices for this model."""
-    from genai_prices import Usage, calc_price
-
     total = 0.0
     for bill in bills:
         read = bill.repeated if bill.repeated >= _LEAST_CACHED else 0

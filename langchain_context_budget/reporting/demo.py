@@ -1,7 +1,5 @@
 """Run one long conversation through a real graph: bare, then budgeted."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from textwrap import fill
 from typing import Any
@@ -14,15 +12,15 @@ from langgraph.graph import START, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.pregel import Pregel
 
+from langchain_context_budget.adapters.chat_model import BudgetedChatModel
+from langchain_context_budget.adapters.node import CompactionNode
 from langchain_context_budget.budget import Budget
-from langchain_context_budget.chat_model import BudgetedChatModel
 from langchain_context_budget.compaction.records import BudgetState
-from langchain_context_budget.compaction.summarizer import EXTRACTIVE
-from langchain_context_budget.compaction.text import one_line
+from langchain_context_budget.digest.summarizer import EXTRACTIVE
+from langchain_context_budget.messages.text import one_line
 from langchain_context_budget.metering.limits import limits_of, model_name
 from langchain_context_budget.metering.overflow import overflow_in
 from langchain_context_budget.metering.reading import BudgetExceededError
-from langchain_context_budget.node import CompactionNode
 from langchain_context_budget.reporting import audit
 from langchain_context_budget.reporting.log import CompactionLog, headline
 from langchain_context_budget.reporting.plain import counted

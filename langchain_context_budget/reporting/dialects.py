@@ -1,7 +1,5 @@
 """Turn messages as OpenAI, Anthropic and LangChain save them into LangChain's own."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -11,8 +9,8 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
 from pydantic import ValidationError
 
-from langchain_context_budget.compaction.text import as_text, one_line
-from langchain_context_budget.metering.history import MARKS
+from langchain_context_budget.messages.history import MARKS
+from langchain_context_budget.messages.text import as_text, one_line
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -156,5 +154,5 @@ def _calls(fields: dict[str, Any], content: Any) -> dict[str, Any]:
 def _parsed(args: Any) -> Any:
     try:
         return json.loads(args, strict=False) if args and isinstance(args, str) else args or {}
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return args

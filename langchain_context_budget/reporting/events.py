@@ -1,22 +1,21 @@
 """A compaction's record, joined to the messages that it names."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 from langchain_core.messages import BaseMessage
 
-from langchain_context_budget.compaction.marks import marks_of, ref_of
-from langchain_context_budget.compaction.records import Compaction, Step, check_format
-from langchain_context_budget.compaction.text import one_line, text_of
-from langchain_context_budget.compaction.turns import role_of, split_system
+from langchain_context_budget.compaction.records import Compaction, Step
 from langchain_context_budget.compaction.view import View
+from langchain_context_budget.messages.marks import marks_of, ref_of
+from langchain_context_budget.messages.text import one_line, text_of
+from langchain_context_budget.messages.turns import role_of, split_system
 from langchain_context_budget.reporting.plain import counted
 from langchain_context_budget.reporting.threads import Moment
+from langchain_context_budget.storage.formats import check_format
 
-_DEEDS = {
+_VERBS = {
     "media": "shed media from",
     "tool_results": "stubbed",
     "turns": "folded",
@@ -52,7 +51,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Deed:
+class StepTaken:
     """One shedding step, with the messages that it touched as they were before."""
 
     step: Step
@@ -65,7 +64,7 @@ class Deed:
         if name == "digest":
             return "shrank the digest"
         noun = "tool result" if name == "tool_results" else "message"
-        return f"{_DEEDS.get(name, name)} {counted(len(self.entries), noun)}"
+        return f"{_VERBS.get(name, name)} {counted(len(self.entries), noun)}"
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ class Event:
     number: int
     record: Compaction
     turn: int | None
-    went: list[Deed]
+    went: list[StepTaken]
     stayed: list[Entry] | None
 
     @property
@@ -136,7 +135,7 @@ def events_of(
     for number, record in enumerate(records, 1):
         check_format(record)
         went = [
-            Deed(step, [named(name, folded=step["step"] == "turns") for name in step["ids"]])
+            StepTaken(step, [named(name, folded=step["step"] == "turns") for name in step["ids"]])
             for step in record["steps"]
         ]
         turn = stayed = None

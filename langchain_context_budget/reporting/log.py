@@ -1,7 +1,5 @@
 """The log of a conversation's compactions, for people to read."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from textwrap import indent
@@ -12,7 +10,7 @@ from langgraph.pregel import Pregel
 
 from langchain_context_budget.budget import StepName
 from langchain_context_budget.compaction.records import Compaction
-from langchain_context_budget.compaction.turns import as_messages
+from langchain_context_budget.messages.turns import as_messages
 from langchain_context_budget.reporting.events import Entry, Event, entries_of, events_of
 from langchain_context_budget.reporting.plain import counted, inline, printable
 from langchain_context_budget.reporting.showing import Shown, frame
@@ -96,12 +94,12 @@ def headline(event: Event) -> str:
 
 def _lines(event: Event) -> Iterator[str]:
     yield f"{headline(event)} ({event.record['reason']})"
-    for deed in event.went:
-        yield f"  {deed}, freeing {deed.step['freed']:,} tokens"
-        for entry in deed.entries[:_LISTED]:
+    for taken in event.went:
+        yield f"  {taken}, freeing {taken.step['freed']:,} tokens"
+        for entry in taken.entries[:_LISTED]:
             place = f"turn {entry.turn} {entry.role}: " if entry.message else ""
             yield f"    {place}{entry.excerpt(_EXCERPT)}"
-        if (more := len(deed.entries) - _LISTED) > 0:
+        if (more := len(taken.entries) - _LISTED) > 0:
             yield f"    and {more:,} more"
     if event.stayed is not None:
         turns = dict.fromkeys(str(e.turn or e.role) for e in event.stayed)

@@ -4,15 +4,13 @@ A recorded reply shows what the model went on to use. The pattern here is not th
 so that the digest does not mark its own work.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from langchain_core.messages import BaseMessage
 
-from langchain_context_budget.compaction.text import text_of
+from langchain_context_budget.messages.text import text_of
 
 _WORD = re.compile(r"\w[\w./@-]{2,200}\w", re.ASCII)
 _EXACT = re.compile(r"[\d_/@]|[a-z][A-Z]")

@@ -1,7 +1,5 @@
 """HTML: fragments for a notebook, and the report. Every value is escaped on its way in."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import TYPE_CHECKING, Any
 

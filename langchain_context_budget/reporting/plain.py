@@ -1,7 +1,5 @@
 """Plain text that is safe to print."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Sequence

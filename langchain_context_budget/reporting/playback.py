@@ -5,8 +5,6 @@ conversation, for two reasons. The node rewrites the transcript as it goes. And 
 nothing under the trigger, a long view is shown to it only on getting halfway there.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from itertools import accumulate, takewhile
 from typing import Any, cast
@@ -16,17 +14,16 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from langgraph.graph import add_messages
 
+from langchain_context_budget.adapters.node import CompactionNode
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.compaction.records import Compaction
-from langchain_context_budget.compaction.storage import forget
-from langchain_context_budget.compaction.summarizer import SummarizerLike
-from langchain_context_budget.compaction.text import to_json
-from langchain_context_budget.compaction.turns import role_of, split_system
-from langchain_context_budget.metering.gauge import Gauge
+from langchain_context_budget.digest.summarizer import SummarizerLike
+from langchain_context_budget.messages.text import to_json
+from langchain_context_budget.messages.turns import role_of, split_system
 from langchain_context_budget.metering.limits import model_name
 from langchain_context_budget.metering.meter import Estimate
+from langchain_context_budget.metering.model import MeteredModel
 from langchain_context_budget.metering.reading import BudgetExceededError
-from langchain_context_budget.node import CompactionNode
 from langchain_context_budget.reporting.costs import Bill, cost
 from langchain_context_budget.reporting.events import turns_of
 from langchain_context_budget.reporting.log import CompactionLog
@@ -34,6 +31,7 @@ from langchain_context_budget.reporting.losses import Losses
 from langchain_context_budget.reporting.results import Call, Run
 from langchain_context_budget.reporting.threads import Moment
 from langchain_context_budget.reporting.transcripts import Transcript
+from langchain_context_budget.storage.entries import forget
 
 _LONG = 200
 """Messages in view, up to which the node sees every call."""
@@ -47,7 +45,7 @@ class Playback:
     ) -> None:
         self._name, self._messages = transcript.name, _with_ids(transcript.messages)
         self._kwargs = {"tools": transcript.tools} if transcript.tools else {}
-        self._gauge = Gauge(llm, budget)
+        self._metered = MeteredModel(llm, budget)
         self._node = CompactionNode(
             llm, budget=budget, summarizer=summarizer, tools=transcript.tools
         )
@@ -104,7 +102,7 @@ class Playback:
             self._records.append(record)
             self._moments[record["id"]] = Moment(at, self._shown.copy())
             self._losses.shed(self._shown)
-        sent, room = self._estimate(self._shown).tokens, self._gauge.room(self._kwargs)
+        sent, room = self._estimate(self._shown).tokens, self._metered.room(self._kwargs)
         self._saved = size - sent
         self._quiet_below = (sent + room.trigger) // 2 if room.bulk(self._whole) <= 1 else 0
         if self._shown is before:
@@ -125,11 +123,11 @@ class Playback:
         return reply.model_copy(update={"usage_metadata": usage})
 
     def _estimate(self, messages: Sequence[BaseMessage]) -> Estimate:
-        return self._gauge.meter.estimate(*split_system(messages), self._kwargs)
+        return self._metered.meter.estimate(*split_system(messages), self._kwargs)
 
     def _result(self, turns: int) -> Run:
-        gauge, calls = self._gauge, self._calls
-        room, model = gauge.room(self._kwargs), model_name(gauge.llm)
+        metered, calls = self._metered, self._calls
+        room, model = metered.room(self._kwargs), model_name(metered.llm)
         most = min(room.limits.window - room.reserved, room.limits.input_cap or room.limits.window)
         earlier = [0, *(call.bare for call in calls)]
         bare = [Bill(c.bare, min(n, c.bare), c.reply) for n, c in zip(earlier, calls, strict=False)]
@@ -137,7 +135,7 @@ class Playback:
         costs = [cost(model, sent), *map(_summary_cost, self._records)]
         return Run(
             name=self._name,
-            budget=gauge.budget,
+            budget=metered.budget,
             model=model,
             counted_with=self._whole.counted_with,
             window=room.limits.window,

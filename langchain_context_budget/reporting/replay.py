@@ -1,7 +1,5 @@
 """Replay recorded conversations under one budget or several, and compare."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -15,7 +13,8 @@ from langgraph.types import StateSnapshot
 from tqdm import tqdm
 
 from langchain_context_budget.budget import Budget
-from langchain_context_budget.compaction.summarizer import EXTRACTIVE, SummarizerLike, resolve
+from langchain_context_budget.digest.summarizer import EXTRACTIVE, SummarizerLike, resolve
+from langchain_context_budget.metering.bindings import unwrap
 from langchain_context_budget.reporting import tables
 from langchain_context_budget.reporting.plain import inline, table
 from langchain_context_budget.reporting.playback import Playback
@@ -29,7 +28,6 @@ from langchain_context_budget.reporting.transcripts import (
     read_transcripts,
     transcripts_in,
 )
-from langchain_context_budget.runs import unwrap
 
 DEFAULT_MODEL = "gpt-4.1"
 """Whose counting and prices stand in when no model is named."""

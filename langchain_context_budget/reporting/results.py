@@ -1,7 +1,5 @@
 """What became of one conversation under one budget."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What the objects that show themselves have in common."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """The tables of a replay, as cells of text. The terminal and the page show the same ones."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

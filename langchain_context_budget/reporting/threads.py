@@ -1,7 +1,5 @@
 """Get a checkpointed thread's whole conversation back, however it has been rewritten."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +8,10 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.pregel import Pregel
 
-from langchain_context_budget.compaction.marks import marks_of
 from langchain_context_budget.compaction.records import Compaction
-from langchain_context_budget.compaction.turns import as_messages
 from langchain_context_budget.compaction.view import read
+from langchain_context_budget.messages.marks import marks_of
+from langchain_context_budget.messages.turns import as_messages
 
 
 @dataclass(frozen=True)

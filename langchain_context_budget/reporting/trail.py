@@ -1,15 +1,13 @@
 """When did it forget this, and where did it go?"""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from langchain_core.messages import HumanMessage
 
-from langchain_context_budget.compaction.digest import Digest
-from langchain_context_budget.compaction.marks import marks_of, ref_of
+from langchain_context_budget.digest.sections import Digest
+from langchain_context_budget.messages.marks import marks_of, ref_of
 from langchain_context_budget.reporting.events import Entry, Event
 from langchain_context_budget.reporting.plain import inline
 
@@ -98,7 +96,7 @@ def trail(text: str, entries: Sequence[Entry], events: Sequence[Event]) -> Trail
     whole, place = set(map(id, holders)), VERBATIM
     moves: list[Move] = []
     for event in events:
-        steps = {id(entry): deed.step["step"] for deed in event.went for entry in deed.entries}
+        steps = {id(entry): taken.step["step"] for taken in event.went for entry in taken.entries}
         step = next((steps[id(entry)] for entry in holders if id(entry) in steps), None)
         again = not whole.isdisjoint(steps)
         whole -= steps.keys()

@@ -1,7 +1,5 @@
 """Read conversations from files, as people save them."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import json

@@ -14,9 +14,9 @@ from unittest import mock
 from langchain_core.messages import AIMessage, SystemMessage
 from langchain_core.messages.utils import count_tokens_approximately
 
-from langchain_context_budget.metering.history import History
+from langchain_context_budget.messages.history import History
+from langchain_context_budget.metering.counters import ESTIMATE
 from langchain_context_budget.metering.meter import Meter
-from langchain_context_budget.metering.text import ESTIMATE
 from tests.benchmarks.wire import call_of, client
 
 FITTED = {"0xPlaygrounds/rig", "pydantic/pydantic-ai", "crmne/ruby_llm", "Mirascope/mirascope"}
@@ -72,7 +72,7 @@ def by_chat_openai(record):
             return model_of(record).get_num_tokens_from_messages(
                 call_of(record)[0], allow_fetching_images=False
             )
-    except (NotImplementedError, ValueError):
+    except NotImplementedError, ValueError:
         return None
 
 

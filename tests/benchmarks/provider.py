@@ -100,7 +100,7 @@ class Strict(BaseChatModel):
                     f"requested {prompt + reserve} tokens ({prompt} in the messages, {reserve} in "
                     "the completion). Please reduce the length of the messages or completion."
                 )
-        except (ValueError, ContextOverflowError):
+        except ValueError, ContextOverflowError:
             self.bill(rejected=1)
             raise
         pairs = list(zip(items, self.previous, strict=False))

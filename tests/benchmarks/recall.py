@@ -31,7 +31,7 @@ from langchain_context_budget import (
     recall_tool,
     view,
 )
-from langchain_context_budget.compaction.marks import ref_of
+from langchain_context_budget.messages.marks import ref_of
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.benchmarks.needs import holds, text_of
 from tests.benchmarks.tables import table

@@ -12,9 +12,9 @@ from langchain_context_budget import (
     recall_tool,
     view,
 )
-from langchain_context_budget.compaction import originals
-from langchain_context_budget.compaction.storage import Memory, Shelf
 from langchain_context_budget.flow import drive
+from langchain_context_budget.storage import originals
+from langchain_context_budget.storage.entries import Memory, ThreadStorage
 
 
 def agent_on(entry, model, tools=(), *, checkpointer=None, store=None, **options):
@@ -46,6 +46,6 @@ def stored(store):
 
 def saved_messages(state, config, store):
     """The originals that a thread's records name."""
-    shelf, records = Shelf.of(config, store, Memory()), state["compactions"]
-    found = drive(originals.load(shelf, [record["id"] for record in records], records))
+    storage, records = ThreadStorage.of(config, store, Memory()), state["compactions"]
+    found = drive(originals.load(storage, [record["id"] for record in records], records))
     return [message for entries in found.values() for _, message in entries]

@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessage, HumanMessage, messages_from_dict
 from langgraph.store.memory import InMemoryStore
 
 from langchain_context_budget import Budget
-from langchain_context_budget.compaction.marks import ref_of
+from langchain_context_budget.messages.marks import ref_of
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.support.agents import agent_on, stored, thread
 from tests.support.conversation import prose

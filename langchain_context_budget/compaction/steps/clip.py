@@ -1,7 +1,5 @@
 """The last resort: cut the middle out of the largest texts of the newest turn."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,13 +7,12 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from langchain_context_budget.compaction.draft import Draft, Shed
-from langchain_context_budget.compaction.goals import Goals
-from langchain_context_budget.compaction.marks import ref_of
-from langchain_context_budget.compaction.splices import Splice
-from langchain_context_budget.compaction.steps.media import media_in, without_media
-from langchain_context_budget.compaction.text import Path, as_text, content_text, strings_in
-from langchain_context_budget.compaction.values import glimpse
+from langchain_context_budget.compaction.draft import Draft, Shed, Targets
+from langchain_context_budget.compaction.steps.shed_media import media_in, without_media
+from langchain_context_budget.digest.values import glimpse
+from langchain_context_budget.messages.marks import ref_of
+from langchain_context_budget.messages.splices import Splice
+from langchain_context_budget.messages.text import Path, as_text, content_text, strings_in
 
 _MARKER_TOKENS = 20
 _VALUES_SHARE = 0.2
@@ -35,13 +32,13 @@ class _Text:
     blocks: range | None = None
 
 
-def clip(draft: Draft, goals: Goals) -> Shed | None:
+def clip(draft: Draft, targets: Targets) -> Shed | None:
     """Give every text the same allowance, so that the short ones stay whole."""
     if draft.fits or not draft.messages:
         return None
     newest, positions = draft.outline.turns[-1], sorted(draft.outline.clippable)
     media = media_in(draft, positions)
-    goal = (goals.low + goals.high) // 2  # Room for a next turn, without another compaction.
+    goal = (targets.low + targets.high) // 2  # Room for a next turn, without another compaction.
     excess = draft.tokens - goal
     words = draft.cost(positions) - sum(map(draft.estimate.media, positions))
     dropped = 0
@@ -65,7 +62,7 @@ def clip(draft: Draft, goals: Goals) -> Shed | None:
 
 
 def _texts(draft: Draft, at: int, newest: range) -> Iterator[_Text]:
-    message, count = draft.messages[at], draft.gauge.meter.count
+    message, count = draft.messages[at], draft.metered.meter.count
     strings = [*strings_in(message.content, ["content"])]
     blocks = message.content if message.type == "tool" and isinstance(message.content, list) else []
     if max(len(strings), len(blocks)) > _MOST_PARTS and blocks and not draft.estimate.media(at):
@@ -109,7 +106,7 @@ def _clipped(draft: Draft, text: _Text, allowance: int) -> list[Splice]:
     characters = int(len(text.text) * room * (1 - _VALUES_SHARE) / text.cost)
     start = int(characters * _HEAD_SHARE)
     end = len(text.text) - (characters - start)
-    values = glimpse(text.text[start:end], int(room * _VALUES_SHARE), draft.gauge.meter.count)
+    values = glimpse(text.text[start:end], int(room * _VALUES_SHARE), draft.metered.meter.count)
     seen = f". They mentioned: {values}" if values else ""
     marker = (
         f"\n[{end - start:,} characters clipped, ref={ref_of(draft.original(text.at))}{seen}]\n"

@@ -1,0 +1,1 @@
+"""The chat model, the node, the middleware and the tools, and the call path that they share."""

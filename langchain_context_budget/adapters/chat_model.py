@@ -1,0 +1,287 @@
+"""The drop-in chat model.
+
+It overrides the public methods and forwards each to the inner model's own. Going through
+`_generate` instead would show callbacks two runs, and count usage twice.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Sequence
+from contextlib import aclosing, closing
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+from langchain_core.callbacks import Callbacks
+from langchain_core.language_models import BaseChatModel, LanguageModelInput
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.outputs import ChatGeneration, LLMResult
+from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph.store.base import BaseStore
+from pydantic import Field, SkipValidation
+
+from langchain_context_budget.adapters import streams
+from langchain_context_budget.adapters.call import ModelCall
+from langchain_context_budget.adapters.caller import Caller
+from langchain_context_budget.adapters.listeners import Listener
+from langchain_context_budget.adapters.proxy import ChatProxy, swapped
+from langchain_context_budget.budget import Budget
+from langchain_context_budget.compaction.policy import Policies
+from langchain_context_budget.compaction.records import Compaction
+from langchain_context_budget.digest.summarizer import SummarizerLike
+from langchain_context_budget.flow import Flow, Io, adrive, drive, io
+from langchain_context_budget.messages.marks import annotated
+from langchain_context_budget.messages.turns import as_messages
+from langchain_context_budget.metering.reading import Reading
+
+
+class BudgetedChatModel(ChatProxy):
+    """Any chat model, with every request held to its window.
+
+    Give it the whole history on every call. It sends a request under the trigger as it is, sheds
+    context from a larger one, and remembers what it shed. It is safe to share between threads and
+    tasks.
+
+    Args:
+        llm: The model that answers.
+        budget: The settings.
+        summarizer: A chat model, a model's name, a runnable or function from a prompt to a
+            summary, or `"extractive"`. By default `llm` itself.
+        store: Where to remember compactions, for other workers and across restarts. By default in
+            bounded memory.
+        on_compaction: Called with each `Compaction`.
+    """
+
+    budget: Budget = Budget()
+    summarizer: SkipValidation[SummarizerLike | None] = None
+    store: BaseStore | None = Field(default=None, exclude=True)
+    on_compaction: Listener | None = Field(default=None, exclude=True)
+
+    _caller: Caller
+
+    def __init__(
+        self,
+        llm: BaseChatModel,
+        *,
+        budget: Budget | None = None,
+        summarizer: SummarizerLike | None = None,
+        store: BaseStore | None = None,
+        on_compaction: Listener | None = None,
+        **settings: Any,
+    ) -> None:
+        own = {"summarizer": summarizer, "store": store, "on_compaction": on_compaction}
+        super().__init__(llm, budget=budget or Budget(), **own, **settings)
+        self._reset()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in self._own_fields():
+            self._reset()
+
+    def _reset(self) -> None:
+        policies = Policies(self.budget, self.summarizer)
+        self._caller = Caller(self.llm, policies, self.store, self.on_compaction)
+
+    def measure(self, messages: LanguageModelInput, **call_kwargs: Any) -> Reading:
+        """The reading of a request as given, before any shedding. Sends and changes nothing."""
+        return self._caller.measure(self._messages(messages), call_kwargs)
+
+    def compact(
+        self,
+        messages: LanguageModelInput,
+        config: RunnableConfig | None = None,
+        *,
+        focus: str | None = None,
+        **call_kwargs: Any,
+    ) -> Compaction | None:
+        """Fold the old turns now. Later calls that extend this history send the result.
+
+        Args:
+            messages: The history, as the next call will begin.
+            config: The config that calls are made with, for its `thread_id`.
+            focus: What the summary should keep above all.
+            **call_kwargs: The tools and other keywords that calls are made with.
+
+        Returns:
+            The record, or `None` if there was nothing to fold.
+        """
+        return drive(self._caller.compact(self._messages(messages), config, call_kwargs, focus))
+
+    async def acompact(
+        self,
+        messages: LanguageModelInput,
+        config: RunnableConfig | None = None,
+        *,
+        focus: str | None = None,
+        **call_kwargs: Any,
+    ) -> Compaction | None:
+        """The async form of `compact`."""
+        return await adrive(
+            self._caller.compact(self._messages(messages), config, call_kwargs, focus)
+        )
+
+    def invoke(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AIMessage:
+        """Admit the request, then call the inner model."""
+        return drive(self._invoke(self._messages(input), config, kwargs))
+
+    async def ainvoke(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AIMessage:
+        """The async form of `invoke`."""
+        messages = self._messages(input)
+        light = self._caller.policy(kwargs).is_light(messages)
+        return await adrive(self._invoke(messages, config, kwargs), light=light)
+
+    def stream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> Iterator[AIMessageChunk]:
+        """Admit the request, then stream from the inner model."""
+        (opening, rest), call = drive(self._open(streams.chunks, input, config, kwargs))
+        with closing(cast(Generator[AIMessageChunk], rest)):
+            yield from (*(_noted(chunk, call) for chunk in opening[:1]), *opening[1:])
+            yield from rest
+        yield from _closing_notes(call)
+
+    async def astream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AsyncIterator[AIMessageChunk]:
+        """The async form of `stream`."""
+        (opening, rest), call = await adrive(self._open(streams.chunks, input, config, kwargs))
+        async with aclosing(cast(AsyncGenerator[AIMessageChunk], rest)):
+            for chunk in (*(_noted(chunk, call) for chunk in opening[:1]), *opening[1:]):
+                yield chunk
+            async for chunk in rest:
+                yield chunk
+        for chunk in _closing_notes(call):
+            yield chunk
+
+    def _chat_model_stream_v3(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> Any:
+        return _noting(*drive(self._open(streams.events, input, config, kwargs)))
+
+    async def _achat_model_stream_v3(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> Any:
+        return _noting(*await adrive(self._open(streams.events, input, config, kwargs)))
+
+    def generate(
+        self,
+        messages: list[list[BaseMessage]],
+        stop: list[str] | None = None,
+        callbacks: Callbacks = None,
+        **kwargs: Any,
+    ) -> LLMResult:
+        """Admit and send each prompt in turn."""
+        return self._combined([drive(f) for f in self._each(messages, stop, callbacks, kwargs)])
+
+    async def agenerate(
+        self,
+        messages: list[list[BaseMessage]],
+        stop: list[str] | None = None,
+        callbacks: Callbacks = None,
+        **kwargs: Any,
+    ) -> LLMResult:
+        """Admit and send the prompts concurrently."""
+        flows = self._each(messages, stop, callbacks, kwargs)
+        return self._combined(await asyncio.gather(*map(adrive, flows)))
+
+    # `with_fallbacks` reads these two return annotations at run time, to know to bind its
+    # fallbacks as well.
+    def bind_tools(
+        self, tools: Sequence[Any], *args: Any, **kwargs: Any
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        """Bind tools as the inner model does."""
+        return self._inside(self.llm.bind_tools(tools, *args, **kwargs), tools)
+
+    def with_structured_output(
+        self, *args: Any, **kwargs: Any
+    ) -> Runnable[LanguageModelInput, Any]:
+        """Parse replies as the inner model does."""
+        return self._inside(self.llm.with_structured_output(*args, **kwargs), ())
+
+    def _inside(self, chain: Runnable[Any, Any], tools: Sequence[Any]) -> Runnable[Any, Any]:
+        def wrap(llm: BaseChatModel) -> BaseChatModel:
+            twin = self.__copy__()
+            vars(twin)["llm"], twin._caller = llm, replace(self._caller, tools=tuple(tools))
+            return twin
+
+        return swapped(chain, wrap)
+
+    def _messages(self, input: LanguageModelInput) -> list[BaseMessage]:
+        if isinstance(input, list):
+            return as_messages(input)
+        return self._convert_input(input).to_messages()
+
+    def _invoke(
+        self, history: list[BaseMessage], config: RunnableConfig | None, kwargs: dict[str, Any]
+    ) -> Flow[AIMessage]:
+        def send(messages: list[BaseMessage], config: RunnableConfig) -> Io:
+            return io(self.llm.invoke, self.llm.ainvoke, messages, config, **kwargs)
+
+        reply, call = yield from self._caller.call(history, config, kwargs, send)
+        return _noted(cast(AIMessage, reply), call)
+
+    def _open(
+        self,
+        opener: streams.Opener,
+        input: LanguageModelInput,
+        config: RunnableConfig | None,
+        kwargs: dict[str, Any],
+    ) -> Flow[tuple[Any, ModelCall]]:
+        send = partial(opener, self.llm, kwargs)
+        return self._caller.call(self._messages(input), config, kwargs, send, streams=True)
+
+    def _each(
+        self,
+        prompts: list[list[BaseMessage]],
+        stop: list[str] | None,
+        callbacks: Callbacks,
+        kwargs: dict[str, Any],
+    ) -> Iterator[Flow[LLMResult]]:
+        names = ("callbacks", "tags", "metadata", "run_name", "run_id")
+        given = {name: kwargs.pop(name, None) for name in names} | {"callbacks": callbacks}
+
+        def send(messages: list[BaseMessage], config: RunnableConfig) -> Io:
+            run = {name: config.get(name) for name in names}
+            return io(self.llm.generate, self.llm.agenerate, [messages], stop, **run, **kwargs)
+
+        def one(prompt: list[BaseMessage], config: Any) -> Flow[LLMResult]:
+            result, call = yield from self._caller.call(prompt, config, kwargs, send)
+            result.generations[0] = [
+                cast(ChatGeneration, g).model_copy(update={"message": _noted(g.message, call)})
+                for g in result.generations[0]
+            ]
+            return cast(LLMResult, result)
+
+        for at, prompt in enumerate(prompts):
+            yield one(prompt, given | {"run_id": None} if at else given)
+
+    def _combined(self, results: Sequence[LLMResult]) -> LLMResult:
+        if len(results) == 1:
+            return results[0]
+        return LLMResult(
+            generations=[result.generations[0] for result in results],
+            llm_output=self.llm._combine_llm_outputs([result.llm_output for result in results]),
+            run=[run for result in results for run in result.run or ()] or None,
+        )
+
+
+def _noted[M: BaseMessage](reply: M, call: ModelCall) -> M:
+    """A copy carries the notes, since the reply itself may be in the model's cache."""
+    return annotated(reply, call.metadata) if call.metadata else reply
+
+
+def _closing_notes(call: ModelCall) -> list[AIMessageChunk]:
+    """Truncation shows in the usage, which comes with a stream's last chunk."""
+    note = AIMessageChunk(content="", response_metadata={"input_truncated": True})
+    return [note] if call.truncated else []
+
+
+def _noting(stream: Any, call: ModelCall) -> Any:
+    """An event stream builds its message when it ends, which may be before now or after."""
+    call.on_end = lambda reply: reply.response_metadata.update(call.metadata)
+    if stream.output_message:
+        call.on_end(stream.output_message)
+    return stream

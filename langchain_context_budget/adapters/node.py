@@ -1,0 +1,225 @@
+"""The graph node."""
+
+import threading
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from cachetools import LRUCache
+from langchain_core.documents import Document
+from langchain_core.messages import AIMessage, BaseMessage, SystemMessage
+from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
+from langgraph.channels import BaseChannel, LastValue
+from langgraph.pregel import Pregel
+from langgraph.store.base import BaseStore
+
+from langchain_context_budget.adapters.listeners import Listener, announce, current_runtime
+from langchain_context_budget.adapters.rewrite import replacing, rewriting
+from langchain_context_budget.budget import Budget
+from langchain_context_budget.compaction.draft import Draft, Request
+from langchain_context_budget.compaction.policy import Plan, Policies
+from langchain_context_budget.compaction.records import Compaction, Reason
+from langchain_context_budget.compaction.view import in_force, read
+from langchain_context_budget.digest.summarizer import SummarizerLike
+from langchain_context_budget.flow import Flow, adrive, drive, io
+from langchain_context_budget.internals import Channels, channels_of, keep_out_of_stream
+from langchain_context_budget.messages.documents import documents, documents_in
+from langchain_context_budget.messages.marks import marked, marks_of
+from langchain_context_budget.messages.turns import as_messages, split_system
+from langchain_context_budget.metering.bindings import unwrap
+from langchain_context_budget.metering.meter import Estimate
+from langchain_context_budget.storage import originals
+from langchain_context_budget.storage.entries import Memory, ThreadStorage
+
+_AWAITED = 40_000
+"""Messages, over all threads, in the requests whose replies are awaited."""
+
+_NO_LOG = (
+    "This graph's state has no `compactions` key, so LangGraph would discard CompactionNode's "
+    "records. Derive the state from BudgetState."
+)
+
+
+class CompactionNode(Runnable[Any, dict[str, Any]]):
+    """A node that makes the state's messages fit, ahead of the node that calls the model.
+
+    Args:
+        llm: The model that will answer, which supplies the window and the tokenizer. Tools that
+            are bound to it are counted.
+        budget: The settings.
+        summarizer: As for `BudgetedChatModel`.
+        tools: The tools that the model node binds.
+        system_prompt: A system prompt that the model node adds, and that is not in the state.
+        keep_transcript: Leave `messages` whole. The model node then sends `view(state)`.
+        documents_key: A state key holding the `Document`s that the model node adds to the prompt.
+            They are counted, and those that are shed are taken out of it.
+        on_compaction: Called with each `Compaction`.
+    """
+
+    def __init__(
+        self,
+        llm: Runnable[Any, Any],
+        *,
+        budget: Budget | None = None,
+        summarizer: SummarizerLike | None = None,
+        tools: Sequence[Any] = (),
+        system_prompt: str | SystemMessage | None = None,
+        keep_transcript: bool = False,
+        documents_key: str | None = None,
+        on_compaction: Listener | None = None,
+    ) -> None:
+        bound = model.kwargs if (model := unwrap(llm)) else {}
+        if isinstance(system_prompt, str):
+            system_prompt = SystemMessage(system_prompt)
+        self.name = "compact"
+        self._policy = Policies(budget, summarizer).of(llm, bound.get("model"))
+        self._tools = tuple(tools or ())
+        self._kwargs = {**({"tools": self._tools} if tools else {}), **bound}
+        self._preamble = [system_prompt] if system_prompt else []
+        self._keep_transcript = keep_transcript
+        self._documents_key = documents_key
+        self._on_compaction = on_compaction
+        self._memory = Memory()
+        self._sent: LRUCache[tuple[str, str], Estimate] = LRUCache(
+            _AWAITED, lambda estimate: min(len(estimate.rows) + 10, _AWAITED)
+        )
+        self._lock = threading.Lock()
+
+    def invoke(
+        self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        """The state update: empty, unless the state needed a compaction."""
+        return drive(self._step(input, ensure_config(config)))
+
+    async def ainvoke(
+        self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        """The async form of `invoke`."""
+        light = not self._documents_key and self._policy.is_light(_messages(input))
+        return await adrive(self._step(input, ensure_config(config)), light=light)
+
+    def compact(
+        self, graph: Pregel[Any, Any, Any, Any], config: RunnableConfig, *, focus: str | None = None
+    ) -> Compaction | None:
+        """Fold a checkpointed thread's old turns now.
+
+        Args:
+            graph: The compiled graph that this node is in.
+            config: Names the thread.
+            focus: What the summary should keep above all.
+
+        Returns:
+            The record, or `None` if there was nothing to fold.
+        """
+        return drive(self._compact(graph, config, focus))
+
+    async def acompact(
+        self, graph: Pregel[Any, Any, Any, Any], config: RunnableConfig, *, focus: str | None = None
+    ) -> Compaction | None:
+        """The async form of `compact`."""
+        return await adrive(self._compact(graph, config, focus))
+
+    def _step(self, state: Any, config: RunnableConfig) -> Flow[dict[str, Any]]:
+        runtime = current_runtime()
+        store = runtime.store if runtime else None
+        return (yield from self._update(state, config, store, channels_of(config)))
+
+    def _compact(
+        self, graph: Pregel[Any, Any, Any, Any], config: RunnableConfig, focus: str | None
+    ) -> Flow[Compaction | None]:
+        state = (yield io(graph.get_state, graph.aget_state, config)).values
+        channels = {name: c for name, c in graph.channels.items() if isinstance(c, BaseChannel)}
+        update = yield from self._update(state, config, graph.store, channels, "requested", focus)
+        if not update:
+            return None
+        yield io(graph.update_state, graph.aupdate_state, config, update)
+        record: Compaction = update["compactions"][-1]
+        return record
+
+    def _update(
+        self,
+        state: Any,
+        config: RunnableConfig,
+        store: BaseStore | None,
+        channels: Channels,
+        reason: Reason | None = None,
+        focus: str | None = None,
+    ) -> Flow[dict[str, Any]]:
+        messages, records = _messages(state), read(state, "compactions")
+        docs = (read(state, self._documents_key) or []) if self._documents_key else []
+        system, history = split_system(messages)
+        # The state's documents ride in a system message of their own, which is never written back.
+        carriers = [SystemMessage(documents(docs))] if docs else []
+        storage = ThreadStorage.of(config, store, self._memory)
+        request = Request(
+            [*carriers, *system], history, self._kwargs, config, storage,
+            records or (), self._tools, self._preamble,
+        )  # fmt: skip
+        draft = self._policy.draft(request, in_force(request.records, history))
+        self._commit(draft)
+        plan = yield from self._policy.admit(draft, reason, focus)
+        self._expect_reply(plan.draft)
+        if not (record := plan.record):
+            return {}
+
+        update: dict[str, Any] = {"compactions": [record]}
+        lost = [m for m in plan.touched if not self._keep_transcript or m in carriers]
+        if lost:
+            yield from originals.save(
+                storage, record, (m for m in lost if "ref" not in marks_of(m))
+            )
+        if channels and "compactions" not in channels:
+            if self._keep_transcript or "originals" in record:
+                raise ValueError(_NO_LOG)
+            warnings.warn(_NO_LOG, stacklevel=2)
+        if self._documents_key and carriers and plan.draft.system[0] is not carriers[0]:
+            kept = _surviving(docs, plan.draft.system[0])
+            update[self._documents_key] = replacing(channels.get(self._documents_key), kept)
+        if not self._keep_transcript:
+            record["view"] = None
+            rewritten = _rewritten(plan, len(carriers))
+            update["messages"] = rewriting(channels, messages, rewritten)
+            keep_out_of_stream(config, rewritten)
+        if isinstance(channels.get("compactions"), LastValue):
+            update["compactions"] = [*request.records, record]
+        yield from announce(record, config, self._on_compaction)
+        return update
+
+    def _expect_reply(self, draft: Draft) -> None:
+        if draft.shown:
+            with self._lock:
+                self._sent[draft.request.storage.thread, draft.shown.chains[-1]] = draft.estimate
+
+    def _commit(self, draft: Draft) -> None:
+        """Learn from the newest reply, if it answered a request that this node let through.
+
+        Any other reply's usage measured something else, such as a history since compacted.
+        """
+        messages = draft.messages
+        at = next((n for n in range(len(messages) - 1, 0, -1) if messages[n].type == "ai"), 0)
+        if at and isinstance(reply := messages[at], AIMessage):
+            key = draft.request.storage.thread, draft.shown.chains[at - 1]
+            with self._lock:
+                sent = self._sent.pop(key, None)
+            if sent:
+                draft.metered.commit(sent, reply)
+
+
+def _messages(state: Any) -> list[BaseMessage]:
+    return as_messages(read(state, "messages") or [])
+
+
+def _rewritten(plan: Plan, skip: int) -> list[BaseMessage]:
+    """The new transcript, in which each edited message says where its original is."""
+    assert plan.record
+    return [
+        marked(m, saved_in=plan.record["id"])
+        if "ref" in marks_of(m) and "saved_in" not in marks_of(m)
+        else m
+        for m in (*plan.draft.system[skip:], *plan.draft.messages)
+    ]
+
+
+def _surviving(docs: Sequence[Document | str], carrier: BaseMessage) -> list[Document | str]:
+    texts = {found.text for found in documents_in(carrier)}
+    return [doc for doc in docs if (doc if isinstance(doc, str) else doc.page_content) in texts]

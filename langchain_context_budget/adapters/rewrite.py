@@ -1,0 +1,71 @@
+"""Express "replace the transcript with these messages" as an update that a graph can take.
+
+The right form depends on the reducer, and on whether another node writes in the same step.
+LangGraph tells a node neither, so both are read from its channels.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from langchain_core.messages import BaseMessage, HumanMessage, RemoveMessage
+from langgraph.channels import BaseChannel, LastValue
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
+from langgraph.types import Overwrite
+
+from langchain_context_budget.internals import Channels, runs_alone
+
+
+def replacing(channel: BaseChannel[Any, Any, Any] | None, value: list[Any]) -> Any:
+    """The update that sets a channel to `value`, whatever its reducer."""
+    return value if channel is None or isinstance(channel, LastValue) else Overwrite(value)
+
+
+def rewriting(channels: Channels, old: Sequence[BaseMessage], new: list[BaseMessage]) -> Any:
+    """The update for `messages`."""
+    channel = channels.get("messages")
+    alone = runs_alone(channels)
+    if channel is None or _merges_by_id(channel):
+        return [_remove_all(), *new] if alone else _in_place(old, new)
+    if not alone:
+        raise _clash("its `messages` reducer can only append")
+    return replacing(channel, new)
+
+
+def _remove_all() -> RemoveMessage:
+    return RemoveMessage(id=REMOVE_ALL_MESSAGES)
+
+
+def _merges_by_id(channel: BaseChannel[Any, Any, Any]) -> bool:
+    trial = channel.from_checkpoint([HumanMessage("", id="trial")])
+    trial.update([[_remove_all()]])
+    return not trial.get()
+
+
+def _in_place(old: Sequence[BaseMessage], new: Sequence[BaseMessage]) -> list[BaseMessage]:
+    """Replace and remove by id, which leaves alone whatever a parallel node appends.
+
+    `add_messages` cannot insert, so the digest and its bridges take the ids of folded messages.
+    """
+    place = {message.id: at for at, message in enumerate(old)}
+    slots: dict[int, BaseMessage] = {}
+    at = len(old)
+    for index, message in reversed([*enumerate(new)]):
+        own = place.get(message.id, at)
+        at = own if index <= own < at else at - 1
+        slots[at] = message
+    if at < 0:
+        raise _clash("too few messages were folded to make room for the digest")
+    return [
+        slots[at].model_copy(update={"id": message.id})
+        if at in slots
+        else RemoveMessage(id=message.id or "")
+        for at, message in enumerate(old)
+        if slots.get(at) is not message
+    ]
+
+
+def _clash(cause: str) -> ValueError:
+    return ValueError(
+        f"CompactionNode runs in the same step as another node, and {cause}, so a rewrite could "
+        "lose that node's messages. Give it a step of its own, or use keep_transcript=True."
+    )

@@ -1,0 +1,118 @@
+"""Every private name of LangChain's and LangGraph's that this package reads.
+
+One that has moved raises an error here, and is never taken for an answer. (The chat model also
+overrides protected methods, as any subclass of `BaseChatModel` does.)
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from langchain_core.callbacks import BaseCallbackManager
+from langchain_core.language_models import BaseChatModel, LangSmithParams, ModelProfile
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tracers._streaming import _StreamingCallbackHandler
+from langgraph.channels import BaseChannel
+from langgraph.constants import TAG_NOSTREAM
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
+from langgraph.pregel._messages import StreamMessagesHandler
+
+type Channels = Mapping[str, BaseChannel[Any, Any, Any]]
+
+_TRIGGERS = ("branch:to:", "join:", "__pregel_tasks")
+
+
+def llm_type(llm: BaseChatModel) -> str:
+    """The name of a model's integration, such as `chat-ollama`."""
+    return llm._llm_type
+
+
+def traced_as(llm: BaseChatModel) -> LangSmithParams:
+    """The provider and the model's name, as callbacks are told them."""
+    return llm._get_ls_params()
+
+
+def default_profile(llm: BaseChatModel) -> ModelProfile | None:
+    """The profile that a client would look up for the name that it now has."""
+    return llm._resolve_model_profile()
+
+
+def uses_responses_api(llm: BaseChatModel, kwargs: Mapping[str, Any]) -> bool:
+    """Whether `ChatOpenAI` would send a call with these keywords to the Responses API."""
+    choose = getattr(type(llm), "_use_responses_api", None)
+    if choose is None:
+        if any(base.__name__ == "BaseChatOpenAI" for base in type(llm).__mro__):
+            raise _moved("ChatOpenAI._use_responses_api")
+        return False
+    tools = [tool if isinstance(tool, dict) else {} for tool in kwargs.get("tools") or ()]
+    return bool(choose(llm, {**kwargs, "tools": tools}))
+
+
+def sdk_client(llm: BaseChatModel) -> Any:
+    """The OpenAI or Anthropic SDK's client inside a model, if it has one."""
+    for attribute in ("root_client", "_client"):
+        client = getattr(llm, attribute, None)
+        if hasattr(client, "with_options") and hasattr(client, "base_url"):
+            return client
+    return None
+
+
+def ollama_http_client(llm: Any) -> Any:
+    """The HTTP client inside `ChatOllama`. The SDK's own methods take no timeout."""
+    return llm._client._client
+
+
+def hidden(config: RunnableConfig) -> RunnableConfig:
+    """The config for a summarizer's run: traced and billed, but in none of the user's streams.
+
+    The `nostream` tag alone would leave it in `astream_events`, so streaming handlers go too.
+    """
+    callbacks = config.get("callbacks")
+    if isinstance(callbacks, BaseCallbackManager):
+        callbacks = callbacks.copy()
+        for handler in [*callbacks.handlers, *callbacks.inheritable_handlers]:
+            if isinstance(handler, _StreamingCallbackHandler):
+                callbacks.remove_handler(handler)
+    else:
+        callbacks = [h for h in callbacks or () if not isinstance(h, _StreamingCallbackHandler)]
+    return RunnableConfig(
+        callbacks=callbacks,
+        tags=[*config.get("tags", ()), TAG_NOSTREAM],
+        metadata={**config.get("metadata", {}), "lc_source": "summarization"},
+        run_name="summarize",
+    )
+
+
+def channels_of(config: RunnableConfig) -> Channels:
+    """The channels of the graph that is running this node. There are none outside a graph."""
+    arguments = getattr(config.get("configurable", {}).get("__pregel_read"), "args", ())
+    channels = next((argument for argument in arguments if isinstance(argument, Mapping)), {})
+    in_graph = "checkpoint_ns" in config.get("configurable", {}) and "langgraph_node" in config.get(
+        "metadata", {}
+    )
+    if in_graph and not any(name.startswith(_TRIGGERS[:2]) for name in channels):
+        raise _moved("LangGraph's channels")
+    return channels
+
+
+def runs_alone(channels: Channels) -> bool:
+    """Whether no other node runs in this step."""
+    return sum(c.is_available() for name, c in channels.items() if name.startswith(_TRIGGERS)) <= 1
+
+
+def keep_out_of_stream(config: RunnableConfig, messages: Iterable[BaseMessage]) -> None:
+    """LangGraph streams each message that a node returns, unless its handler has seen the id.
+
+    The handler is the parent's too, which would stream a subgraph's digest as its output.
+    """
+    ids = {REMOVE_ALL_MESSAGES, *(message.id for message in messages if message.id)}
+    for handler in getattr(config.get("callbacks"), "handlers", ()):
+        if isinstance(handler, StreamMessagesHandler):
+            handler.seen.update(ids)
+
+
+def _moved(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"langchain-context-budget cannot find {name} in this release of LangChain or LangGraph. "
+        "Upgrade it, or go back to the release of theirs that you had."
+    )

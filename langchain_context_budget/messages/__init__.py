@@ -1,0 +1,1 @@
+"""What a message is, in each provider's dialect."""

@@ -1,0 +1,240 @@
+"""Recognize a conversation that has been seen before, and hash only what is new in it.
+
+Callers resend their whole history on every call, as the same objects or as fresh copies from a
+checkpoint, and may have edited any of it in place. So each message is compared with a snapshot
+of its fields. That runs in C, and is many times cheaper than hashing or counting it again.
+"""
+
+import json
+import operator
+import threading
+from array import array
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import compress, count
+from typing import Any
+
+from cachetools import LRUCache
+from langchain_core.messages import BaseMessage
+from xxhash import xxh3_128_hexdigest
+
+MARKS = "context_budget"
+"""Our key in a message's `response_metadata`, the one field that no client sends."""
+
+MAX_DEPTH = 100
+_CACHE_BYTES = 96 * 2**20
+_BYTES_PER_MESSAGE = 2_000
+_SENT = ("content", "tool_calls", "invalid_tool_calls", "additional_kwargs")
+_EMPTY: tuple[Any, Any] = ({}, [])
+_GLANCE = 12
+_LITTLE = 30_000
+
+_fields_of = operator.attrgetter("__dict__")  # Twice as quick as `vars`.
+_to_json = json.JSONEncoder(default=repr, skipkeys=True).encode
+
+
+class History:
+    """Messages, with a name for each that depends on what it says and on whether it is pinned.
+
+    Attributes:
+        keys: Each message's content hash. Equal messages have equal keys, whatever their ids.
+        chains: For each message, the hash of it and of all that precede it.
+    """
+
+    def __init__(self, messages: Sequence[BaseMessage], known: _Known) -> None:
+        self.messages, self._places = messages, known.places
+        self.keys, self.chains, self._derived = known.keys, known.chains, known.derived
+
+    @classmethod
+    def of(cls, messages: Sequence[BaseMessage]) -> History:
+        """Name `messages`, reusing the work done for the longest known prefix."""
+        old, shared = _recognize(messages)
+        if shared == len(messages) == len(old.keys):
+            return cls(messages, old)
+        continues = shared >= len(old.keys) - 1
+        reusable = continues and len(old.places) < 2 * shared
+        new = _Known(
+            _mark(messages),
+            old.fields[:shared],
+            old.sizes[:shared],
+            old.keys[:shared],
+            old.chains[:shared],
+            old.places if reusable else dict(zip(old.chains[:shared], count())),
+            {owner: items[:shared] for owner, items in old.derived.copy().items()},
+        )
+        chain = new.chains[-1] if shared else ""
+        for at, message in enumerate(messages[shared:], shared):
+            new.fields.append(_snapshot(message))
+            key, size = _hash(message)
+            new.keys.append(key)
+            new.sizes.append(size + (new.sizes[-1] if at else 0))
+            new.chains.append(chain := hash_of(chain + key))
+            new.places[chain] = at
+        with _lock:
+            _cache.pop(old.mark if continues else None, None)
+            with suppress(ValueError):  # Larger than the whole cache.
+                _cache[new.mark] = new
+        return cls(messages, new)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __contains__(self, chain: str | None) -> bool:
+        # Branches of one conversation share the index, so an entry may be another branch's.
+        at = self._places.get(chain or "", len(self))
+        return at < len(self) and self.chains[at] == chain
+
+    def position(self, chain: str) -> int:
+        """Where a chain hash that is in this history stands."""
+        return self._places[chain]
+
+    def derive[T](self, owner: Hashable, rest: Callable[[list[T], int], Iterable[T]]) -> list[T]:
+        """A list with an item for each message, which may depend on it and on earlier ones.
+
+        The items of an unchanged prefix are handed on to the next `History` of the conversation.
+
+        Args:
+            owner: Names the list.
+            rest: Given the items so far and their number, gives the others.
+        """
+        known = self._derived.setdefault(owner, [])
+        if (first := len(known)) < len(self.keys):
+            known[first:] = [*rest(known, first)]  # Threads that race here write the same.
+        return known
+
+    def column[T](self, of: Callable[[BaseMessage], T]) -> list[T]:
+        """A function of each message, worked out only for those that are new."""
+        return self.derive(of, lambda _, first: map(of, self.messages[first:]))
+
+
+def hash_of(text: str) -> str:
+    """A 96-bit hash of any string, lone surrogates included."""
+    return xxh3_128_hexdigest(text.encode("utf-8", "surrogatepass"))[:24]
+
+
+def key_of(message: BaseMessage) -> str:
+    """The content hash of one message."""
+    return _hash(message)[0]
+
+
+def is_familiar(system: Sequence[BaseMessage], messages: Sequence[BaseMessage]) -> bool:
+    """Whether, at a glance, all but a little plain text of this request has been read before."""
+    new = [*system]
+    for at in range(len(messages))[: -_GLANCE - 1 : -1]:
+        if (at, _hint(messages[0]), _hint(messages[at])) in _cache:
+            break
+        new.append(messages[at])
+    return len(new) < _GLANCE and sum(len(str(m.content)) for m in new) < _LITTLE
+
+
+def forget_histories() -> None:
+    """Drop every snapshot, and with it all conversation text that this module holds."""
+    with _lock:
+        _cache.clear()
+
+
+@dataclass(frozen=True, slots=True)
+class _Known:
+    mark: Hashable
+    fields: list[dict[str, Any]]
+    sizes: array[int]  # The characters up to and including each message.
+    keys: list[str]
+    chains: list[str]
+    places: dict[str, int]
+    derived: dict[Hashable, list[Any]]
+
+    def weight(self) -> int:
+        return sum(self.sizes[-1:]) + _BYTES_PER_MESSAGE * len(self.sizes)
+
+
+_cache: LRUCache[Hashable, _Known] = LRUCache(_CACHE_BYTES, _Known.weight)
+_lock = threading.Lock()
+
+
+def _mark(messages: Sequence[BaseMessage]) -> Hashable:
+    """A cheap guess at which conversation this is. A wrong guess only costs time."""
+    at = max(len(messages) - 2, 0)  # The last message is the likeliest to be replaced.
+    return (at, _hint(messages[0]), _hint(messages[at])) if messages else None
+
+
+def _hint(message: BaseMessage) -> int:
+    fields = vars(message)
+    content, calls = message.content, fields.get("tool_calls")
+    call = calls[0].get("id") if calls else fields.get("tool_call_id")
+    return hash((call, content[:400] if isinstance(content, str) else len(content)))
+
+
+def _recognize(messages: Sequence[BaseMessage]) -> tuple[_Known, int]:
+    """The last reading of this conversation, and how many of its messages still stand."""
+    first = _hint(messages[0]) if messages else 0
+    for at in reversed(range(len(messages))):
+        if (mark := (at, first, _hint(messages[at]))) in _cache:
+            with _lock:
+                known = _cache.get(mark)
+            if known:
+                return known, _shared(known.fields, messages)
+    return _Known(None, [], array("q"), [], [], {}, {}), 0
+
+
+def _shared(snapshots: list[dict[str, Any]], messages: Sequence[BaseMessage]) -> int:
+    """How many messages are as they were, but for their ids, which templates make anew."""
+    fields = [*map(_fields_of, messages)]
+    del fields[len(snapshots) :]
+    if snapshots != fields:
+        for at in compress(count(), map(operator.ne, snapshots, fields)):
+            if snapshots[at] | {"id": messages[at].id} != fields[at]:
+                return at
+    return len(fields)
+
+
+class _Unread:
+    """Stands for a value that no provider is sent, which may be huge or refuse comparison."""
+
+    def __eq__(self, other: object) -> bool:
+        return other is not None
+
+
+def _snapshot(message: BaseMessage) -> dict[str, Any]:
+    """What is sent is copied. Metadata is shared, so that it too compares by identity."""
+    fields = vars(message).copy()
+    for name in _SENT:
+        if isinstance(value := fields.get(name), (dict, list)):
+            fields[name] = _copy(value) if value else _EMPTY[isinstance(value, list)]
+    if fields.get("artifact") is not None:
+        fields["artifact"] = _Unread()
+    return fields
+
+
+def _copy(value: Any, depth: int = MAX_DEPTH) -> Any:
+    """Copy the containers and share the strings, which then compare by identity."""
+    if not depth:
+        raise ValueError(f"A message is nested more than {MAX_DEPTH} levels deep, or holds itself.")
+    copy = value.copy()
+    for place, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(item, (dict, list)):
+            copy[place] = _copy(item, depth - 1) if item else item.copy()
+    return copy
+
+
+def _hash(message: BaseMessage) -> tuple[str, int]:
+    """The key of a message, and its length in characters."""
+    fields = vars(message)
+    kind, content, marks = message.type, message.content, message.response_metadata.get(MARKS)
+    parts = [fields.get("role"), message.name, fields.get("tool_call_id")]
+    if "tool_calls" in fields:
+        kind = "ai"  # A streamed reply comes back from a checkpoint as a plain message.
+        for call in fields["tool_calls"] + fields["invalid_tool_calls"]:
+            parts += call.get("id"), call.get("name"), _to_json(call.get("args"))
+    if not isinstance(content, str):
+        kind, content = f"{kind} blocks", _to_json([*map(_without_cache_marker, content)])
+    pin = "pinned" if marks and marks.get("pinned") else ""
+    text = "\0".join([kind, pin, *filter(None, parts), content])
+    return hash_of(text), len(text)
+
+
+def _without_cache_marker(block: Any) -> Any:
+    """Prompt-caching helpers move their marker on every call; the message is still the same."""
+    if isinstance(block, dict) and "cache_control" in block:
+        return {name: value for name, value in block.items() if name != "cache_control"}
+    return block

@@ -1,0 +1,120 @@
+"""Messages as plain text, and text cut to a size."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+
+from langchain_context_budget.messages.attachments import is_media
+from langchain_context_budget.messages.blocks import CALLS, REASONING
+
+type Count = Callable[[str], int]
+type Path = list[str | int]
+
+_ENDS = 3_000
+_MOST_MISSES = 40
+_JSON = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True)
+_SENTENCE = re.compile(r"\S(?:[^\n.!?。！？]|[.!?](?=\S)){0,400}[.!?。！？]?")
+
+
+def text_of(message: BaseMessage) -> str:
+    """All that a message says, its tool calls included and its private reasoning left out."""
+    calls = [call_text(call) for call in calls_of(message)]
+    return "\n".join(filter(None, [content_text(message.content), *calls]))
+
+
+def calls_of(message: BaseMessage) -> list[Mapping[str, Any]]:
+    """A message's tool calls, the malformed ones too."""
+    fields = vars(message)
+    return [*fields.get("tool_calls", ()), *fields.get("invalid_tool_calls", ())]
+
+
+def content_text(content: Any) -> str:
+    """The text of a message's content, or of one block of it."""
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list):
+        return "\n".join(filter(None, map(content_text, content)))
+    kind = str(content.get("type") or "") if isinstance(content, dict) else ""
+    if kind in CALLS or kind in REASONING:
+        return ""
+    if is_media(content):
+        return f"[{kind or 'media'}]"
+    return "\n".join(text for _, text in strings_in(content, [])) or to_json(content)
+
+
+def call_text(call: Mapping[str, Any]) -> str:
+    """A tool call, with its strings as they are and not JSON-escaped."""
+    args = call.get("args")
+    if isinstance(args, dict):
+        args = ", ".join(f"{name}={as_text(value)}" for name, value in args.items())
+    return f"{call.get('name')}({args or ''})"
+
+
+def strings_in(content: Any, path: Path) -> Iterator[tuple[Path, str]]:
+    """The readable strings in content of any dialect, each with the path that leads to it."""
+    if isinstance(content, str):
+        yield path, content
+    elif isinstance(content, list):
+        for at, block in enumerate(content):
+            yield from strings_in(block, [*path, at])
+    elif isinstance(content, dict) and not is_media(content):
+        names = ("text", "data") if content.get("type") == "text" else ("text",)
+        for name in (*names, "content"):
+            yield from strings_in(content.get(name), [*path, name])
+        if isinstance(content.get("source"), dict):
+            yield from strings_in(content["source"], [*path, "source"])
+
+
+def to_json(value: Any) -> str:
+    """Any value as JSON."""
+    return _JSON.encode(value)
+
+
+def as_text(value: Any) -> str:
+    """A string as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else to_json(value)
+
+
+def ends(messages: Sequence[BaseMessage]) -> Sequence[BaseMessage]:
+    """The first and the last 3,000 messages, which is as many as a digest could draw on."""
+    return [*messages[:_ENDS], *messages[-_ENDS:]] if len(messages) > 2 * _ENDS else messages
+
+
+def sentences(text: str) -> Iterator[re.Match[str]]:
+    """The sentences and lines of a text. One that runs on is broken every 400 characters."""
+    return _SENTENCE.finditer(text)
+
+
+def one_line(text: str, length: int) -> str:
+    """The start of a text on one line of at most `length` characters."""
+    line = " ".join(text[: length * 4].split())
+    return line if len(line) <= length else line[: length - 1] + "…"
+
+
+def head(text: str, tokens: int, count: Count) -> str:
+    """A prefix that costs at most `tokens`, and nearly that. The rest is never counted."""
+    text = text[: max(tokens, 0) * 6]
+    while text and (cost := count(text)) > tokens:
+        text = text[: int(len(text) * tokens / cost * 0.98)]
+    return text
+
+
+def greedy[T](items: Iterable[T], cost: Callable[[T], int], tokens: int) -> Iterator[T]:
+    """Each item that still fits `tokens`, in order. Counting stops once many have not."""
+    misses = 0
+    for item in items:
+        if (size := cost(item)) <= tokens:
+            tokens -= size
+            yield item
+        elif (misses := misses + 1) > _MOST_MISSES:
+            return
+
+
+def quoter(*tags: str) -> Callable[[str], str]:
+    """A function that makes text safe to put between these tags, whatever it imitates."""
+    pattern = re.compile(rf"<(?=\s{{0,8}}/?\s{{0,8}}(?:{'|'.join(tags)})\b)", re.IGNORECASE)
+    # Lone surrogates cannot be encoded, so they would fail in a client or a checkpoint.
+    return lambda text: pattern.sub("&lt;", text).encode(errors="replace").decode()

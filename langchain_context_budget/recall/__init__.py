@@ -1,0 +1,1 @@
+"""Find the passages of a conversation that a query needs."""

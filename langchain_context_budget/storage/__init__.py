@@ -1,0 +1,1 @@
+"""Entries in a LangGraph store or in memory."""
