@@ -5,9 +5,11 @@ or thrown the error. The two drivers here are the only place where sync and asyn
 """
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -42,6 +44,30 @@ def blocking[T](function: Callable[..., Coroutine[Any, Any, T]]) -> Callable[...
             return pool.submit(asyncio.run, function(argument)).result()
 
     return call
+
+
+def in_thread[T](function: Callable[[], T]) -> Future[T]:
+    """Call a function in a thread of its own, which never holds the process open."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(
+        target=copy_context().run, args=[work], name="context-budget", daemon=True
+    ).start()
+    return future
+
+
+def within(seconds: float, wait: Io) -> Io:
+    """The same wait, which raises `TimeoutError` after this long. A sync call is left running."""
+    return Io(
+        lambda: in_thread(wait.run).result(seconds), lambda: asyncio.wait_for(wait.arun(), seconds)
+    )
 
 
 def drive[T](flow: Flow[T]) -> T:

@@ -63,7 +63,7 @@ class ModelCall:
             send: Sends a draft, with the watcher among its callbacks.
             streams: `send` returns once output starts, and the reply ends later.
         """
-        plan = yield from self.policy.admit(self._opening(record))
+        plan = yield from self.policy.admit(self.policy.draft(self.request, record))
         for retries in range(_MOST_RETRIES + 1):
             draft = plan.draft
             if plan.record:
@@ -101,14 +101,6 @@ class ModelCall:
             yield from originals.save(self.request.storage, record, holders)
         self.records.append(record)
         yield from self.publish(record)
-
-    def _opening(self, record: Compaction | None) -> Draft:
-        """A history that has been edited since its compaction may no longer need it."""
-        if record and record["view"] and record["view"]["tip"] not in self.request.history:
-            whole = self.policy.draft(self.request)
-            if whole.easy:
-                return whole
-        return self.policy.draft(self.request, record)
 
     def _settle(self, draft: Draft, watcher: Watcher) -> Overflow | None:
         reply = watcher.reply

@@ -1,7 +1,7 @@
 """Budget the calls of someone who resends the whole history, and keeps no state of ours.
 
-So records are kept here, each under the chain hash of its basis. Asking a store for every hash of a
-long history on every call would be slow, so each lookup leaves a bookmark, and the next asks only
+So records are kept here, each under the chain hash of its prefix. Asking a store for every hash of
+a long history on every call would be slow, so each lookup leaves a bookmark, and the next asks only
 from there.
 """
 
@@ -18,10 +18,11 @@ from langgraph.store.base import BaseStore
 from langchain_context_budget.adapters.call import ModelCall
 from langchain_context_budget.adapters.callbacks import Watcher
 from langchain_context_budget.adapters.listeners import Listener, announce
+from langchain_context_budget.adapters.policies import Policies
 from langchain_context_budget.compaction.draft import Draft, Request
-from langchain_context_budget.compaction.policy import Policies, Policy
+from langchain_context_budget.compaction.policy import Policy
 from langchain_context_budget.compaction.records import Compaction, describe
-from langchain_context_budget.compaction.view import basis_of, in_force
+from langchain_context_budget.compaction.view import View, in_force, stable_prefix
 from langchain_context_budget.flow import Flow, Io
 from langchain_context_budget.messages.turns import split_system
 from langchain_context_budget.metering.reading import Reading
@@ -70,7 +71,7 @@ class Caller:
                     config.pop("run_id", None)  # The refused attempt has used it.
             return send([*draft.system, *draft.messages], config)
 
-        record = yield from _look_up(request, call.policy.metered.scope)
+        record = yield from _look_up(request, call.policy.metered.size)
         return (yield from call.run(record, attempt, streams=streams)), call
 
     def compact(
@@ -85,7 +86,7 @@ class Caller:
             self._request(messages, ensure_config(config), kwargs),
             self.policy(kwargs),
         )
-        record = yield from _look_up(request, policy.metered.scope)
+        record = yield from _look_up(request, policy.metered.size)
         plan = yield from policy.admit(policy.draft(request, record), "requested", focus)
         if plan.record:
             yield from self._publish(request, plan.record)
@@ -104,26 +105,26 @@ class Caller:
         yield from announce(record, request.config, self.on_compaction)
 
 
-def _look_up(request: Request, scope: int) -> Flow[Compaction | None]:
-    """The newest record that was made for a prefix of this history, at this scope."""
+def _look_up(request: Request, size: int) -> Flow[Compaction | None]:
+    """The newest record that was made for a prefix of this history, at this size."""
     storage, history = request.storage, request.history
     if not history:
         return None
     keys: list[str] = []
     record = None
     for at in reversed(range(len(history))):
-        keys.append(key := f"{scope}:{history.chains[at]}")
+        keys.append(key := f"{size}:{history.chains[at]}")
         bookmark = storage.memory.get(storage.thread, "bookmarks", key)
         if bookmark is not None or not at:
             found = yield from storage.get("records", [*keys, *filter(None, [bookmark])])
             record, keys = in_force([*reversed(found.values())], history), []
             if record or not bookmark:  # Otherwise it marks a record of another branch.
                 break
-    here = f"{scope}:{basis_of(history)}"
+    here = f"{size}:{stable_prefix(history)}"
     storage.memory.put(storage.thread, "bookmarks", here, _key(record) if record else "")
     return record
 
 
 def _key(record: Compaction) -> str:
-    assert record["view"]
-    return f"{record['view']['scope']}:{record['view']['basis']}"
+    view = View.of(record)
+    return f"{view.size}:{view.prefix}"

@@ -23,9 +23,9 @@ from langchain_context_budget.adapters import streams
 from langchain_context_budget.adapters.call import ModelCall
 from langchain_context_budget.adapters.caller import Caller
 from langchain_context_budget.adapters.listeners import Listener
+from langchain_context_budget.adapters.policies import Policies
 from langchain_context_budget.adapters.proxy import ChatProxy, swapped
 from langchain_context_budget.budget import Budget
-from langchain_context_budget.compaction.policy import Policies
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.digest.summarizer import SummarizerLike
 from langchain_context_budget.flow import Flow, Io, adrive, drive, io

@@ -15,10 +15,11 @@ from langgraph.types import Command
 from langchain_context_budget.adapters.call import ModelCall
 from langchain_context_budget.adapters.callbacks import Watcher
 from langchain_context_budget.adapters.listeners import Listener, announce
+from langchain_context_budget.adapters.policies import Policies
 from langchain_context_budget.adapters.tools import recall_tool
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.compaction.draft import Draft, Request
-from langchain_context_budget.compaction.policy import Policies, Policy
+from langchain_context_budget.compaction.policy import Policy
 from langchain_context_budget.compaction.records import Compaction, merge_records
 from langchain_context_budget.compaction.view import in_force
 from langchain_context_budget.digest.summarizer import SummarizerLike
@@ -158,7 +159,7 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
             watched["callbacks"] = watcher.beside(config.get("callbacks"))
             return _within(watched, handler, given.override(**changes))
 
-        response = yield from call.run(in_force(records, history, policy.metered.scope), attempt)
+        response = yield from call.run(in_force(records, history, policy.metered.size), attempt)
         if call.metadata:
             notes = call.metadata
             result = [
@@ -185,7 +186,7 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
             state.get("compactions", ()),
         )
         request = Request(system, history, {"tools": self.tools}, config, storage, records)
-        draft = policy.draft(request, in_force(records, history, policy.metered.scope))
+        draft = policy.draft(request, in_force(records, history, policy.metered.size))
         record = (yield from policy.admit(draft, "requested", focus)).record
         if record:
             yield io(agent.update_state, agent.aupdate_state, config, {"compactions": [record]})

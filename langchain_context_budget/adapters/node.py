@@ -14,10 +14,11 @@ from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
 
 from langchain_context_budget.adapters.listeners import Listener, announce, current_runtime
+from langchain_context_budget.adapters.policies import Policies
 from langchain_context_budget.adapters.rewrite import replacing, rewriting
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.compaction.draft import Draft, Request
-from langchain_context_budget.compaction.policy import Plan, Policies
+from langchain_context_budget.compaction.policy import Plan
 from langchain_context_budget.compaction.records import Compaction, Reason
 from langchain_context_budget.compaction.view import in_force, read
 from langchain_context_budget.digest.summarizer import SummarizerLike

@@ -1,7 +1,7 @@
 """A request, and the drafts of it that the shedding steps hand on to one another."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,6 +14,7 @@ from langchain_context_budget.compaction.toolset import Toolset
 from langchain_context_budget.compaction.view import View
 from langchain_context_budget.digest.sections import Digest, Sizes
 from langchain_context_budget.digest.summarizer import SummarizerRun
+from langchain_context_budget.flow import Flow
 from langchain_context_budget.messages.history import History, key_of
 from langchain_context_budget.messages.splices import Splice
 from langchain_context_budget.messages.turns import Outline, traits_of
@@ -35,6 +36,9 @@ class Request:
         records: The thread's compactions so far, where its state keeps them.
         tools: The tools as they were declared, before a client formatted them.
         preamble: System messages that someone else will add, which count but cannot be edited.
+        as_given: Turns a list of messages into what the model would be given for it, where
+            something between us and the model may redact or hide. Whatever a summarizer or recall
+            reads goes through it first.
     """
 
     system: Sequence[BaseMessage]
@@ -45,6 +49,7 @@ class Request:
     records: Sequence[Compaction] = ()
     tools: Sequence[Any] = ()
     preamble: Sequence[BaseMessage] = ()
+    as_given: Callable[[list[BaseMessage]], Flow[list[BaseMessage]]] | None = None
 
     @cached_property
     def toolset(self) -> Toolset:

@@ -9,14 +9,12 @@
 6. Under the trigger nothing is done.
 """
 
-import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple
 
-from cachetools import LRUCache
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable
@@ -38,15 +36,14 @@ from langchain_context_budget.compaction.steps.shed_documents import (
 )
 from langchain_context_budget.compaction.steps.shed_media import shed_media
 from langchain_context_budget.compaction.steps.stub_results import stub_tool_results
-from langchain_context_budget.compaction.view import View, basis_of
+from langchain_context_budget.compaction.view import View, stable_prefix
 from langchain_context_budget.digest.sections import Sizes
 from langchain_context_budget.digest.summaries import Summaries
-from langchain_context_budget.digest.summarizer import Summarizer, SummarizerLike, resolve
+from langchain_context_budget.digest.summarizer import Summarizer
 from langchain_context_budget.flow import HEAVY, Flow
 from langchain_context_budget.messages.history import hash_of, is_familiar
 from langchain_context_budget.messages.marks import id_of
 from langchain_context_budget.messages.turns import leading_system
-from langchain_context_budget.metering.bindings import renamed, unwrap
 from langchain_context_budget.metering.limits import model_name
 from langchain_context_budget.metering.model import MeteredModel
 from langchain_context_budget.storage.formats import FORMAT
@@ -95,7 +92,8 @@ class Policy:
 
     def draft(self, request: Request, record: Compaction | None = None) -> Draft:
         """The request as it stands under the record in force."""
-        return Draft(request, View.of(record), self.metered, self.metered.room(request.kwargs))
+        room, view = self.metered.room(request.kwargs), View.of(record)
+        return Draft(request, view, self.metered, room)
 
     def admit(
         self, draft: Draft, reason: Reason | None = None, focus: str | None = None
@@ -108,6 +106,9 @@ class Policy:
             focus: What the summary should keep above all.
         """
         easy, self._warm = draft.easy, True
+        edited = draft.view.last and draft.view.last not in draft.request.history
+        if edited and not reason and (whole := draft.under(View())).easy:
+            return Plan(whole)
         if easy and not reason:
             return Plan(draft)
         yield HEAVY
@@ -132,28 +133,6 @@ class Policy:
             return _unchanged(draft)
         touched = {s.before.name(at): s.before.original(at) for s in done for at in s.shed.touched}
         return Plan(result, _record(done, reason), tuple(touched.values()))
-
-
-class Policies:
-    """A policy for each model that one adapter's calls go to, since each has its own window."""
-
-    def __init__(self, budget: Budget | None, summarizer: SummarizerLike | None) -> None:
-        if not isinstance(budget, Budget | None):
-            raise TypeError(f"budget must be a Budget, as in Budget(window=8_000), not {budget!r}.")
-        self._budget, self._summarizer = budget, resolve(summarizer)
-        self._known: LRUCache[tuple[int, str | None], tuple[object, Policy]] = LRUCache(32)
-        self._lock = threading.Lock()
-
-    def of(self, model: object, name: str | None = None) -> Policy:
-        """The policy for a chat model, or for the one that a call's `model=` keyword names."""
-        with self._lock:
-            if (key := (id(model), name)) not in self._known:
-                if not (inner := unwrap(model)):
-                    raise TypeError(f"Expected a chat model, not {type(model).__name__}.")
-                llm = renamed(inner.llm, name) if name else inner.llm
-                policy = Policy(llm, self._budget or inner.budget or Budget(), self._summarizer)
-                self._known[key] = model, policy  # Holding the model keeps its id from reuse.
-            return self._known[key][1]
 
 
 def _targets(draft: Draft) -> Targets:
@@ -278,12 +257,11 @@ def _unchanged(draft: Draft) -> Plan:
 def _record(done: Sequence[_Done], reason: Reason) -> Compaction:
     first, last = done[0].before, done[-1].shed.draft
     request, history = first.request, first.request.history
-    tip = history.chains[-1] if history else ""
-    basis = tip
-    if history and reason != "requested":  # Of two records, the wrapper takes the later basis.
-        basis = basis_of(history, last.view.cut, last.view.basis)
-    view = replace(last.view.within(request.system, history), basis=basis).to_json()
-    view |= {"tip": tip, "length": len(history), "scope": first.metered.scope}
+    prefix = end = history.chains[-1] if history else ""
+    if history and reason != "requested":  # Of two records, the wrapper takes the later prefix.
+        prefix = stable_prefix(history, last.view.cut, last.view.prefix)
+    kept, size = last.view.within(request.system, history), first.metered.size
+    view = replace(kept, prefix=prefix, last=end, length=len(history), size=size).to_json()
     newest = history.messages[-1].id if history else None
     return Compaction(
         type="compaction",

@@ -35,7 +35,10 @@ class View:
         digest: Its text.
         weights: How much each value in its index has mattered so far.
         edits: The splices of each edited message. A leading system message goes by its key.
-        basis: The message that a history must hold for this view to apply.
+        prefix: The message that a history must hold for this view to apply.
+        last: The last message of the history that it was made for.
+        length: The length of that history.
+        size: The size of the model that it was made for.
     """
 
     cut: str | None = None
@@ -44,7 +47,10 @@ class View:
     digest: str | None = None
     weights: str = ""
     edits: Mapping[str, Sequence[Splice]] = field(default_factory=dict)
-    basis: str | None = None
+    prefix: str | None = None
+    last: str = ""
+    length: int = 0
+    size: int = 0
 
     @classmethod
     def of(cls, record: Compaction | None) -> View:
@@ -53,12 +59,26 @@ class View:
             return cls()
         edits = {name: [Splice(*s) for s in splices] for name, splices in stored["edits"].items()}
         cut, head, held = stored["cut"], stored["head"], stored["held"]
-        return cls(cut, head, held, record["digest"], stored["weights"], edits, stored["basis"])
+        return cls(
+            cut,
+            head,
+            held,
+            record["digest"],
+            stored["weights"],
+            edits,
+            stored["basis"],
+            stored["tip"],
+            stored["length"],
+            stored["scope"],
+        )
 
     def to_json(self) -> dict[str, Any]:
         """The inverse of `of`, but for the digest, which the record holds itself."""
         return {
-            "basis": self.basis,
+            "basis": self.prefix,
+            "tip": self.last,
+            "length": self.length,
+            "scope": self.size,
             "cut": self.cut,
             "head": [*self.head],
             "held": [*self.held],
@@ -135,7 +155,7 @@ _BRIDGES: dict[tuple[str, str], tuple[type[AIMessage | HumanMessage], str]] = {
 }
 
 
-def basis_of(history: History, *earliest: str | None) -> str:
+def stable_prefix(history: History, *earliest: str | None) -> str:
     """The last message that later calls can be expected to resend, and none before `earliest`.
 
     The closing few are left out. Callers put retrieved text, reminders, prefills and cache markers
@@ -148,15 +168,15 @@ def basis_of(history: History, *earliest: str | None) -> str:
     return history.chains[max(last - _PASSING, first_reply, *bounds)]
 
 
-def in_force(records: Sequence[Compaction], history: History, scope: int = 0) -> Compaction | None:
-    """The newest record that was made for this history, and for a model no smaller than `scope`."""
+def in_force(records: Sequence[Compaction], history: History, size: int = 0) -> Compaction | None:
+    """The newest record that was made for this history, and for a model no smaller than `size`."""
     for record in records[::-1]:
         check_format(record)
         stored = record["view"]
         if (
             stored
             and stored["basis"] in history
-            and (stored["scope"] >= scope or record["reason"] == "requested")
+            and (stored["scope"] >= size or record["reason"] == "requested")
             and (stored["tip"] in history or _carries_on(stored, history))
         ):
             return record

@@ -59,7 +59,7 @@ class MeteredModel:
         self._found: Limits | None = None
         self._stated: tuple[Limits, float] | None = None
         self._largest_accepted = 0
-        self._scope = 0
+        self._size = 0
         self._lock = threading.Lock()
 
     @property
@@ -68,15 +68,15 @@ class MeteredModel:
         with self._lock:
             if self._found is None:
                 self._found = limits_of(self.llm, self.budget.window)
-                self._scope = min(self._found.window, self.budget.max_prompt or self._found.window)
+                self._size = min(self._found.window, self.budget.max_prompt or self._found.window)
             if self._stated and time.monotonic() < self._stated[1]:
                 return self._stated[0]
             return self._found
 
     @property
-    def scope(self) -> int:
+    def size(self) -> int:
         """The size that this metered cuts for. Learning leaves it, so that workers agree on it."""
-        return self._scope if self.limits else 0
+        return self._size if self.limits else 0
 
     @cached_property
     def traced_name(self) -> str | None:
@@ -149,5 +149,5 @@ class MeteredModel:
     def detached(self) -> MeteredModel:
         """A copy whose lessons and cuts are not kept, for a model that stood in for this one."""
         other = copy.copy(self)
-        other.meter, other._scope = Meter(self.llm, self.budget.tokenizer), 0
+        other.meter, other._size = Meter(self.llm, self.budget.tokenizer), 0
         return other
