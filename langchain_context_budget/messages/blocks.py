@@ -1,6 +1,6 @@
 """What each provider's content blocks mean. A new block type is a new name in one of these sets."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from langchain_core.messages import AIMessage, BaseMessage
@@ -39,6 +39,14 @@ MEDIA: frozendict[str, MediaKind] = frozendict(
 )
 """The kind of file that a block holds, unless its MIME type says otherwise."""
 
+_CLIENT = (*CALLS, "computer_call")
+_SERVER_CALLS = (
+    "server_tool_use",
+    "mcp_tool_use",
+    "mcp_approval_request",
+    "server_tool_call",
+    "server_tool_call_chunk",
+)
 _SERVER_WORK = (
     "server_tool",
     "mcp_",
@@ -64,9 +72,67 @@ def compaction_blocks(message: BaseMessage) -> list[dict[str, Any]]:
 
 def is_server_work(kind: str) -> bool:
     """Whether a block of this type shows that the provider ran a tool, or compacted, by itself."""
-    if kind.endswith("_call") and kind not in (*CALLS, "computer_call"):
+    if kind.endswith("_call") and kind not in _CLIENT:
         return True
     return any(mark in kind for mark in _SERVER_WORK)
+
+
+def open_server_calls(message: BaseMessage) -> set[str]:
+    """The ids of the server tool calls in a message that have no result in it.
+
+    The result may come in a later message, or never.
+    """
+    blocks = [*blocks_of(message)]
+    return _ids(map(_server_call_id, blocks)) - _ids(map(_answered_id, blocks))
+
+
+def server_results(message: BaseMessage) -> set[str]:
+    """The ids of the server tool calls that a message continues, but does not itself hold.
+
+    It continues one by holding its result, or a call that the server tool's code made.
+    """
+    blocks = [*blocks_of(message)]
+    continued = _ids(map(_answered_id, blocks)) | _ids(map(_caller_id, blocks))
+    return continued - _ids(map(_server_call_id, blocks))
+
+
+def can_lead(message: BaseMessage) -> bool:
+    """Whether a system message may be moved to the front, where providers take only text."""
+    return all(block.get("type", "text") in TEXTS for block in blocks_of(message))
+
+
+def _ids(found: Iterable[object]) -> set[str]:
+    return {id for id in found if id and isinstance(id, str)}
+
+
+def _field(block: Mapping[str, Any], name: str) -> Any:
+    """A field of a provider's block, which LangChain's standard form may keep under `extras`."""
+    extras = block.get("extras")
+    return block.get(name) or (extras.get(name) if isinstance(extras, Mapping) else None)
+
+
+def _server_call_id(block: Mapping[str, Any]) -> object:
+    kind = str(block.get("type"))
+    # OpenAI pairs by `call_id`. In its tool search, `id` names the item and pairs with nothing.
+    if kind in _SERVER_CALLS and not _field(block, "execution"):
+        return block.get("id")
+    if kind == "program" or (kind.endswith("_call") and is_server_work(kind)):
+        return _field(block, "call_id")
+    return None
+
+
+def _answered_id(block: Mapping[str, Any]) -> object:
+    kind = str(block.get("type"))
+    if kind.endswith("_tool_result") and not _field(block, "execution"):
+        return block.get("tool_use_id") or block.get("tool_call_id")
+    if kind.endswith(("_output", "_tool_result")) and kind.removesuffix("_output") not in _CLIENT:
+        return _field(block, "call_id")
+    return _field(block, "approval_request_id")
+
+
+def _caller_id(block: Mapping[str, Any]) -> object:
+    caller = _field(block, "caller")
+    return caller.get("tool_id") or caller.get("caller_id") if isinstance(caller, Mapping) else None
 
 
 def is_signed_thinking(block: Mapping[str, Any]) -> bool:

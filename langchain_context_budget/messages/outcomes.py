@@ -1,26 +1,113 @@
 """Say how a tool call ended, without copying the data that it returned."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from langchain_context_budget.messages.text import content_text
+from langchain_context_budget.messages.text import content_text, one_line
 
-_ASKS_A_PERSON = re.compile(r"(?i)(?:^|_)(?:ask|human|confirm|approv|clarif)")
-_VERDICT = re.compile(r"(?i)\b(?:\d+ (?:passed|failed|errors?)|exit code:? -?\d+)\b")
+_LONGEST_ANSWER = 1_000
+_SCANNED = 600
+_LAST_LINES = 6
+
+_WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[\W_]+")
+_REPLY = "input|approval|confirmation|clarification|permission"
+_ASKS_A_PERSON = re.compile(
+    rf"""
+      (?:\w+_)? (?:ask|prompt|confirm_with|check_with) _(?:the_|a_)?
+          (?:user|human|person|customer|operator) (?:_\w+)?
+    | (?:\w+_)? (?:ask|request) _(?:for_)?
+          (?:{_REPLY}|(?:follow_?up|clarifying)_questions?) (?:_tool)?
+    | (?:(?:get|request|await|wait_for)_)?
+          (?:user_(?:{_REPLY})|human(?:_(?:{_REPLY}|feedback|assistance|help|review|in_the_loop))?)
+          (?:_tool)?
+    | ask | clarify
+    """,
+    re.VERBOSE,
+)
+"""Whole names only: `confirm_booking` and `ask_database` return a program's words."""
+
+_TEST_COUNT = re.compile(
+    r"(?<![\w.,-])(?<!\d )\d+(?:,\d{3})* (?:tests? )?(?:passed|failed|passing|failing|errors?)"
+    r"(?=\s*(?:$|[,;.|=(\"]|in ))"
+)
+_EXIT_CODE = re.compile(
+    r"\b(?:exit(?:ed with)?[ _]?(?:code|status)|return[ _]?code)[\"':=> ]{0,4}"
+    r"(-?\d{1,3})\b(?!\.\d)",
+    re.IGNORECASE,
+)
+_OPENS_WITH_ERROR = re.compile(
+    r"""\s*(?: (?:error|fatal|failed|exception)\s*[:!]
+             | \{\s*["'](?: error["']:\s*(?:["'][^"']|\{\s*["']|true)
+                          | (?:ok|success)["']:\s*false
+                          | status["']:\s*["'](?:error|failed|failure)["'] ) )""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_CLOSES_WITH_ERROR = re.compile(r"(?:[\w.]*(?:Error|Exception)|error|fatal):|(?:BUILD )?FAIL")
 
 
 def is_persons_answer(call: Mapping[str, Any], result: BaseMessage) -> bool:
     """Whether a person wrote this result: in answer to a question, or to reject the call."""
-    return bool(_ASKS_A_PERSON.search(str(call.get("name"))))
+    # `HumanInTheLoopMiddleware` marks what it writes in the place of a tool.
+    if result.additional_kwargs.get("lc_source") == "hitl_interrupt_decision":
+        return True
+    if _has_failed(result):
+        return content_text(result.content).startswith(_rejection(call))
+    name = _WORD_BREAK.sub("_", str(call.get("name"))).lower()
+    return bool(_ASKS_A_PERSON.fullmatch(name))
 
 
 def outcome_of(call: Mapping[str, Any], result: BaseMessage) -> str:
-    """One short line, or nothing if the result does not say. A person's answer is quoted."""
+    """How a call ended, in one short line, or "" if its result does not say.
+
+    A person's answer is quoted. Of a tool's own output, only test counts and an exit code are.
+    """
     text = content_text(result.content)
     if is_persons_answer(call, result):
-        return f'answered "{" ".join(text.split())}"'
-    failed = ["failed"] if vars(result).get("status") == "error" else []
-    return ", ".join([*failed, *_VERDICT.findall(text[-300:])])
+        return _decision(call, result, text)
+    reported = ", ".join(_verdicts(text))
+    if _has_failed(result):
+        return f"failed, and reported {reported}" if reported else "failed"
+    if _OPENS_WITH_ERROR.match(text[:_SCANNED]):
+        reported = f"an error, {reported}" if reported else "an error"
+    elif not reported and any(map(_CLOSES_WITH_ERROR.match, _last_lines(text)[:1])):
+        reported = "an error"
+    return f"reported {reported}" if reported else ""
+
+
+def _has_failed(result: BaseMessage) -> bool:
+    return vars(result).get("status") == "error"
+
+
+def _rejection(call: Mapping[str, Any]) -> str:
+    """How `HumanInTheLoopMiddleware` begins a rejection. An exported thread has no other sign."""
+    return f"User rejected the tool call for `{call.get('name')}` with "
+
+
+def _decision(call: Mapping[str, Any], result: BaseMessage, text: str) -> str:
+    if not _has_failed(result):
+        return f'a person answered "{one_line(text, _LONGEST_ANSWER)}"'
+    rejected = "not run: a person rejected it"
+    if text.startswith(f"{_rejection(call)}id "):  # They gave no reason.
+        return rejected
+    reason = text.removeprefix(f"{_rejection(call)}reason: ")
+    return f'{rejected}, saying "{one_line(reason, _LONGEST_ANSWER)}"'
+
+
+def _verdicts(text: str) -> Iterator[str]:
+    """The last test counts and exit code. Some shells put the exit code first instead."""
+    lines = _last_lines(text)
+    yield from next(filter(None, map(_TEST_COUNT.findall, lines)), [])[:4]
+    first = text[:_SCANNED].partition("\n")[0]
+    if codes := next(filter(None, map(_EXIT_CODE.findall, [*lines, first])), None):
+        yield f"exit code {codes[-1]}"
+
+
+def _last_lines(text: str) -> list[str]:
+    """The last lines that are not blank, last first."""
+    end = text[-_SCANNED:]
+    if len(end) < len(text):
+        end = re.sub(r"\A\S*", "…", end)  # The slice may have cut a number.
+    return [line.strip() for line in reversed(end.splitlines()) if line.strip()][:_LAST_LINES]

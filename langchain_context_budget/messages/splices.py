@@ -1,12 +1,16 @@
 """Edit a copy of a message. Every edit short of folding is a list of splices."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessage, BaseMessage
 
 from langchain_context_budget.messages.blocks import CALLS
+from langchain_context_budget.messages.marks import REF_LENGTH
 from langchain_context_budget.messages.text import Path, as_text, to_json
+
+_CLIPPED = re.compile(rf" characters clipped, ref=[0-9a-f]{{{REF_LENGTH}}}")
 
 
 class Splice(NamedTuple):
@@ -19,6 +23,11 @@ class Splice(NamedTuple):
     start: int
     end: int
     marker: str
+
+
+def holds_marker(value: Any) -> bool:
+    """Whether call arguments hold our clipping marker, at any depth, and so must not be run."""
+    return bool(_CLIPPED.search(as_text(value)))
 
 
 def spliced(message: BaseMessage, splices: Iterable[Splice]) -> BaseMessage:

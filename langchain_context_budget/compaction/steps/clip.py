@@ -9,13 +9,11 @@ from langchain_core.messages import BaseMessage
 
 from langchain_context_budget.compaction.draft import Draft, Shed, Targets
 from langchain_context_budget.compaction.steps.shed_media import media_in, without_media
-from langchain_context_budget.digest.values import glimpse
 from langchain_context_budget.messages.marks import ref_of
 from langchain_context_budget.messages.splices import Splice
 from langchain_context_budget.messages.text import Path, as_text, content_text, strings_in
 
 _MARKER_TOKENS = 20
-_VALUES_SHARE = 0.2
 _HEAD_SHARE = 0.65
 _MOST_PARTS = 40
 """A message or a call with more blocks or arguments than this is clipped as one text."""
@@ -103,14 +101,10 @@ def _allowance(costs: Sequence[int], room: int) -> int:
 
 def _clipped(draft: Draft, text: _Text, allowance: int) -> list[Splice]:
     room = max(allowance - _MARKER_TOKENS, 0)
-    characters = int(len(text.text) * room * (1 - _VALUES_SHARE) / text.cost)
+    characters = int(len(text.text) * room / text.cost)
     start = int(characters * _HEAD_SHARE)
     end = len(text.text) - (characters - start)
-    values = glimpse(text.text[start:end], int(room * _VALUES_SHARE), draft.metered.meter.count)
-    seen = f". They mentioned: {values}" if values else ""
-    marker = (
-        f"\n[{end - start:,} characters clipped, ref={ref_of(draft.original(text.at))}{seen}]\n"
-    )
+    marker = f"\n[{end - start:,} characters clipped, ref={ref_of(draft.original(text.at))}]\n"
     if text.blocks:
         left = text.text[:start] + marker + text.text[end:]
         return [Splice(text.path, text.blocks.start, text.blocks.stop, left)]

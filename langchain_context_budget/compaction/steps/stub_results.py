@@ -6,8 +6,8 @@ from typing import Any
 from langchain_core.messages import ToolMessage
 
 from langchain_context_budget.compaction.draft import Draft, Shed, Targets
-from langchain_context_budget.digest.values import glimpse
 from langchain_context_budget.messages.marks import ref_of
+from langchain_context_budget.messages.outcomes import is_persons_answer, outcome_of
 from langchain_context_budget.messages.splices import Splice
 from langchain_context_budget.messages.text import (
     call_text,
@@ -19,8 +19,6 @@ from langchain_context_budget.messages.text import (
 
 _STUB = "[Result of "
 _STUB_TOKENS = 45
-_VALUES_SHARE = 0.1
-_MOST_VALUES = 400
 
 
 def stub_tool_results(draft: Draft, targets: Targets) -> Shed | None:
@@ -28,7 +26,7 @@ def stub_tool_results(draft: Draft, targets: Targets) -> Shed | None:
     budget, turns = draft.metered.budget, draft.outline.turns
     excess = draft.tokens - targets.low
     results = {at: (call, advice) for at, call, advice in _refetchable(draft)}
-    gains = {at: draft.cost([at]) - _STUB_TOKENS - _values_room(draft, at) for at in results}
+    gains = {at: draft.cost([at]) - _STUB_TOKENS for at in results}
     gains = {at: gain for at, gain in gains.items() if gain > _STUB_TOKENS}
     if sum(gains.values()) < excess and "turns" in budget.steps and budget.keep_turns:
         # Older turns will fold anyway, and that may let the recent ones stay verbatim.
@@ -60,6 +58,8 @@ def _refetchable(draft: Draft) -> Iterator[tuple[int, Mapping[str, Any], str]]:
         stubbed = content_text(draft.messages[at].content).startswith(_STUB)
         if at >= outline.unseen or at in outline.protected or stubbed:
             continue
+        if is_persons_answer(call, draft.messages[at]):
+            continue
         if toolset.recall:
             yield at, call, "Use recall to read it."
         elif call.get("name") in (*draft.metered.budget.refetchable, *toolset.read_only):
@@ -68,14 +68,7 @@ def _refetchable(draft: Draft) -> Iterator[tuple[int, Mapping[str, Any], str]]:
             yield at, call, "The same call was made again later."
 
 
-def _values_room(draft: Draft, at: int) -> int:
-    return min(int(draft.cost([at]) * _VALUES_SHARE), _MOST_VALUES)
-
-
 def _stub(draft: Draft, at: int, call: Mapping[str, Any], advice: str) -> str:
     original = draft.original(at)
-    values = glimpse(
-        content_text(original.content), _values_room(draft, at), draft.metered.meter.count
-    )
-    seen = f" It mentioned: {values}" if values else ""
-    return f"{_STUB}{one_line(call_text(call), 60)} shed, ref={ref_of(original)}. {advice}{seen}]"
+    ended = f" It {outcome}." if (outcome := outcome_of(call, original)) else ""
+    return f"{_STUB}{one_line(call_text(call), 60)} shed, ref={ref_of(original)}.{ended} {advice}]"
