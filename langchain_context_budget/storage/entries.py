@@ -7,7 +7,7 @@ ASCII JSON in a string because Postgres's `jsonb` refuses NUL and lone surrogate
 import json
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 from weakref import WeakSet
@@ -20,7 +20,7 @@ from langchain_context_budget.flow import Flow, Io, adrive, drive, io
 from langchain_context_budget.messages.history import forget_histories, hash_of
 from langchain_context_budget.storage.formats import FORMAT, check_format
 
-Kind = Literal["summaries", "records", "originals", "leases"]
+Kind = Literal["summaries", "notes", "jobs", "records", "originals", "leases"]
 
 logger = logging.getLogger("langchain_context_budget")
 
@@ -141,6 +141,15 @@ class ThreadStorage:
             return None
 
 
+_forgetters: list[Callable[[str], object]] = []
+
+
+def on_forget[F: Callable[[str], object]](callback: F) -> F:
+    """Have `forget` call this with the thread's label, `ThreadStorage.thread`. Can decorate."""
+    _forgetters.append(callback)
+    return callback
+
+
 def forget(thread_id: object, store: BaseStore | None = None) -> None:
     """Delete all that this package holds for a thread, in `store` and in this process.
 
@@ -164,6 +173,8 @@ def _forget(thread: str, store: BaseStore | None) -> Flow[None]:
     for memory in memories:
         memory.forget(thread)
     forget_histories()
+    for callback in _forgetters:
+        callback(thread)
     while store is not None and (
         items := (yield _batch(store, [SearchOp((_ROOT, thread), limit=100)]))[0]
     ):
