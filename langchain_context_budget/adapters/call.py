@@ -1,4 +1,7 @@
-"""One model call from end to end: admit, send, commit the usage, and recover from an overflow."""
+"""One call from end to end: find the record in force, admit, send, and recover from an overflow.
+
+The wrapper and the middleware take all of this path. The node stops after `admit`.
+"""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -7,30 +10,37 @@ from functools import partial
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.runnables import RunnableConfig
 
 from langchain_context_budget.adapters.callbacks import Watcher
+from langchain_context_budget.adapters.listeners import Listener, announce
+from langchain_context_budget.adapters.lookup import look_up, remember
 from langchain_context_budget.compaction.draft import Draft, Request
 from langchain_context_budget.compaction.policy import Plan, Policy
-from langchain_context_budget.compaction.records import Compaction
+from langchain_context_budget.compaction.records import Compaction, Reason, describe
+from langchain_context_budget.compaction.view import in_force
 from langchain_context_budget.flow import Flow, Io
 from langchain_context_budget.messages.blocks import compaction_blocks
 from langchain_context_budget.messages.documents import documents_in
 from langchain_context_budget.messages.turns import split_system
 from langchain_context_budget.metering.overflow import Overflow, overflow_in, overflowed
-from langchain_context_budget.metering.reading import BudgetExceededError
+from langchain_context_budget.metering.reading import BudgetExceededError, Reading
 from langchain_context_budget.storage import originals
 from langchain_context_budget.storage.entries import logger
 
 _MOST_RETRIES = 3
 _MOSTLY = 0.95
 
+type Send = Callable[[list[BaseMessage], RunnableConfig], Io]
+"""Sends messages to the model, under a config."""
+
 
 @dataclass
-class ModelCall:
+class Call:
     """One call.
 
     Attributes:
-        publish: Stores and announces a record, before the request that it shaped is sent.
+        has_state: The caller keeps records in a graph's state, and has given them in the request.
         records: The compactions that this call made.
         truncated: The provider's usage shows that it dropped part of the prompt without a word.
         on_end: Given a streamed reply once it is whole.
@@ -38,7 +48,8 @@ class ModelCall:
 
     policy: Policy
     request: Request
-    publish: Callable[[Compaction], Flow[None]]
+    on_compaction: Listener | None
+    has_state: bool
     records: list[Compaction] = field(default_factory=list)
     truncated: bool = False
     on_end: Callable[[AIMessage], None] | None = None
@@ -49,29 +60,65 @@ class ModelCall:
         notes = {"compactions": self.records, "input_truncated": self.truncated}
         return {name: note for name, note in notes.items() if note}
 
-    def run(
-        self,
-        record: Compaction | None,
-        send: Callable[[Draft, Watcher], Io],
-        *,
-        streams: bool = False,
-    ) -> Flow[Any]:
-        """Return what `send` gave for the first draft that the provider took.
+    def measure(self) -> Reading:
+        """Read the request as it is given."""
+        return self.policy.draft(self.request).reading()
+
+    def draft(self, *, any_size: bool = False) -> Flow[Draft]:
+        """The request under the record in force.
 
         Args:
-            record: The record in force.
-            send: Sends a draft, with the watcher among its callbacks.
+            any_size: Take a record that was made for a smaller model too, as `view(state)` does.
+        """
+        request, size = self.request, self.policy.metered.size
+        if self.has_state:
+            record = in_force(request.records, request.history, 0 if any_size else size)
+        else:
+            record = yield from look_up(request, size)
+        return self.policy.draft(request, record)
+
+    def admit(
+        self, draft: Draft, reason: Reason | None = None, focus: str | None = None
+    ) -> Flow[Plan]:
+        """Make a draft fit, or raise `BudgetExceededError`. The caller publishes any record."""
+        return self.policy.admit(draft, reason, focus)
+
+    def publish(self, record: Compaction) -> Flow[None]:
+        """Keep a record and announce it."""
+        self.records.append(record)
+        if not self.has_state:
+            yield from remember(self.request, record)
+        yield from announce(record, self.request.config, self.on_compaction)
+
+    def compact(
+        self, focus: str | None, write: Callable[[Compaction], Io] | None = None
+    ) -> Flow[Compaction | None]:
+        """Fold the old turns now. `write` puts the record in the state before it is announced."""
+        plan = yield from self.admit((yield from self.draft()), "requested", focus)
+        if record := plan.record:
+            yield from self._save_documents(record, plan.touched)
+            if write:
+                yield write(record)
+            yield from self.publish(record)
+        return record
+
+    def send(self, send: Send, *, streams: bool = False) -> Flow[Any]:
+        """Admit and send the request. Gives the result of the first attempt that is accepted.
+
+        Args:
+            send: Makes one attempt.
             streams: `send` returns once output starts, and the reply ends later.
         """
-        plan = yield from self.policy.admit(self.policy.draft(self.request, record))
+        plan = yield from self.admit((yield from self.draft()))
         for retries in range(_MOST_RETRIES + 1):
             draft = plan.draft
             if plan.record:
-                yield from self._record(plan.record, plan.touched)
+                yield from self._save_documents(plan.record, plan.touched)
+                yield from self.publish(plan.record)
             watcher = Watcher(partial(self._finish_stream, draft) if streams else None)
             result, failure = None, None
             try:
-                result = yield send(draft, watcher)
+                result = yield send([*draft.system, *draft.messages], self._config(watcher))
                 overflow = None if streams else self._settle(draft, watcher)
             except BudgetExceededError:
                 raise
@@ -83,7 +130,7 @@ class ModelCall:
             if watcher.streamed or retries == _MOST_RETRIES:
                 break
             try:
-                plan = yield from self.policy.admit(draft, "overflow")
+                plan = yield from self.admit(draft, "overflow")
             except BudgetExceededError as refusal:
                 if failure:
                     raise refusal from failure
@@ -94,13 +141,22 @@ class ModelCall:
             raise failure
         return result
 
-    def _record(self, record: Compaction, touched: Sequence[BaseMessage]) -> Flow[None]:
-        # A prompt template or a dynamic prompt adds documents that no transcript holds.
+    def _config(self, watcher: Watcher) -> RunnableConfig:
+        """The config for one attempt, whose trace tells of this call's compactions."""
+        config = self.request.config.copy()
+        config["callbacks"] = watcher.beside(config.get("callbacks"))
+        if self.records:
+            notes = [describe(record) for record in self.records]
+            config["metadata"] = {**config.get("metadata", {}), "compactions": notes}
+            if self.records[-1]["reason"] == "overflow":
+                config.pop("run_id", None)  # The refused attempt has used it.
+        return config
+
+    def _save_documents(self, record: Compaction, touched: Sequence[BaseMessage]) -> Flow[None]:
+        """Save shed documents for `recall`: a prompt template adds some that no transcript has."""
         holders = [message for message in touched if documents_in(message)]
         if holders and self.request.toolset.recall:
             yield from originals.save(self.request.storage, record, holders)
-        self.records.append(record)
-        yield from self.publish(record)
 
     def _settle(self, draft: Draft, watcher: Watcher) -> Overflow | None:
         reply = watcher.reply

@@ -7,7 +7,6 @@ It overrides the public methods and forwards each to the inner model's own. Goin
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Sequence
 from contextlib import aclosing, closing
-from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -15,15 +14,14 @@ from langchain_core.callbacks import Callbacks
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
-from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langgraph.store.base import BaseStore
 from pydantic import Field, SkipValidation
 
 from langchain_context_budget.adapters import streams
-from langchain_context_budget.adapters.call import ModelCall
-from langchain_context_budget.adapters.caller import Caller
+from langchain_context_budget.adapters.budgeter import Budgeter
+from langchain_context_budget.adapters.call import Call, Send
 from langchain_context_budget.adapters.listeners import Listener
-from langchain_context_budget.adapters.policies import Policies
 from langchain_context_budget.adapters.proxy import ChatProxy, swapped
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.compaction.records import Compaction
@@ -56,7 +54,9 @@ class BudgetedChatModel(ChatProxy):
     store: BaseStore | None = Field(default=None, exclude=True)
     on_compaction: Listener | None = Field(default=None, exclude=True)
 
-    _caller: Caller
+    _budgeter: Budgeter
+    _budgeted: BaseChatModel  # Unlike `llm`, the same in the copies that `bind_tools` makes.
+    _tools: Sequence[Any] = ()
 
     def __init__(
         self,
@@ -78,12 +78,12 @@ class BudgetedChatModel(ChatProxy):
             self._reset()
 
     def _reset(self) -> None:
-        policies = Policies(self.budget, self.summarizer)
-        self._caller = Caller(self.llm, policies, self.store, self.on_compaction)
+        self._budgeter = Budgeter(self.budget, self.summarizer, self.on_compaction)
+        self._budgeted = self.llm
 
     def measure(self, messages: LanguageModelInput, **call_kwargs: Any) -> Reading:
         """The reading of a request as given, before any shedding. Sends and changes nothing."""
-        return self._caller.measure(self._messages(messages), call_kwargs)
+        return self._call(self._messages(messages), None, call_kwargs).measure()
 
     def compact(
         self,
@@ -104,7 +104,7 @@ class BudgetedChatModel(ChatProxy):
         Returns:
             The record, or `None` if there was nothing to fold.
         """
-        return drive(self._caller.compact(self._messages(messages), config, call_kwargs, focus))
+        return drive(self._compact(messages, config, call_kwargs, focus))
 
     async def acompact(
         self,
@@ -115,9 +115,7 @@ class BudgetedChatModel(ChatProxy):
         **call_kwargs: Any,
     ) -> Compaction | None:
         """The async form of `compact`."""
-        return await adrive(
-            self._caller.compact(self._messages(messages), config, call_kwargs, focus)
-        )
+        return await adrive(self._compact(messages, config, call_kwargs, focus))
 
     def invoke(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
@@ -130,7 +128,7 @@ class BudgetedChatModel(ChatProxy):
     ) -> AIMessage:
         """The async form of `invoke`."""
         messages = self._messages(input)
-        light = self._caller.policy(kwargs).is_light(messages)
+        light = self._budgeter.policy(self._budgeted, kwargs).is_light(messages)
         return await adrive(self._invoke(messages, config, kwargs), light=light)
 
     def stream(
@@ -204,7 +202,7 @@ class BudgetedChatModel(ChatProxy):
     def _inside(self, chain: Runnable[Any, Any], tools: Sequence[Any]) -> Runnable[Any, Any]:
         def wrap(llm: BaseChatModel) -> BaseChatModel:
             twin = self.__copy__()
-            vars(twin)["llm"], twin._caller = llm, replace(self._caller, tools=tuple(tools))
+            vars(twin)["llm"], twin._tools = llm, tuple(tools)
             return twin
 
         return swapped(chain, wrap)
@@ -214,13 +212,43 @@ class BudgetedChatModel(ChatProxy):
             return as_messages(input)
         return self._convert_input(input).to_messages()
 
+    def _call(
+        self, messages: list[BaseMessage], config: RunnableConfig | None, kwargs: dict[str, Any]
+    ) -> Call:
+        if (tools := self._tools) and not kwargs.keys() & {"tools", "functions", "toolConfig"}:
+            kwargs = {"tools": tools, **kwargs}  # The inner model keeps them in a field.
+        return self._budgeter.open(
+            self._budgeted, messages, kwargs, ensure_config(config), self.store, tools=tools
+        )
+
+    def _compact(
+        self,
+        input: LanguageModelInput,
+        config: RunnableConfig | None,
+        kwargs: dict[str, Any],
+        focus: str | None,
+    ) -> Flow[Compaction | None]:
+        return (yield from self._call(self._messages(input), config, kwargs).compact(focus))
+
+    def _send(
+        self,
+        messages: list[BaseMessage],
+        config: RunnableConfig | None,
+        kwargs: dict[str, Any],
+        send: Send,
+        *,
+        streams: bool = False,
+    ) -> Flow[tuple[Any, Call]]:
+        call = self._call(messages, config, kwargs)
+        return (yield from call.send(send, streams=streams)), call
+
     def _invoke(
         self, history: list[BaseMessage], config: RunnableConfig | None, kwargs: dict[str, Any]
     ) -> Flow[AIMessage]:
         def send(messages: list[BaseMessage], config: RunnableConfig) -> Io:
             return io(self.llm.invoke, self.llm.ainvoke, messages, config, **kwargs)
 
-        reply, call = yield from self._caller.call(history, config, kwargs, send)
+        reply, call = yield from self._send(history, config, kwargs, send)
         return _noted(cast(AIMessage, reply), call)
 
     def _open(
@@ -229,9 +257,9 @@ class BudgetedChatModel(ChatProxy):
         input: LanguageModelInput,
         config: RunnableConfig | None,
         kwargs: dict[str, Any],
-    ) -> Flow[tuple[Any, ModelCall]]:
+    ) -> Flow[tuple[Any, Call]]:
         send = partial(opener, self.llm, kwargs)
-        return self._caller.call(self._messages(input), config, kwargs, send, streams=True)
+        return self._send(self._messages(input), config, kwargs, send, streams=True)
 
     def _each(
         self,
@@ -248,7 +276,7 @@ class BudgetedChatModel(ChatProxy):
             return io(self.llm.generate, self.llm.agenerate, [messages], stop, **run, **kwargs)
 
         def one(prompt: list[BaseMessage], config: Any) -> Flow[LLMResult]:
-            result, call = yield from self._caller.call(prompt, config, kwargs, send)
+            result, call = yield from self._send(prompt, config, kwargs, send)
             result.generations[0] = [
                 cast(ChatGeneration, g).model_copy(update={"message": _noted(g.message, call)})
                 for g in result.generations[0]
@@ -268,18 +296,18 @@ class BudgetedChatModel(ChatProxy):
         )
 
 
-def _noted[M: BaseMessage](reply: M, call: ModelCall) -> M:
+def _noted[M: BaseMessage](reply: M, call: Call) -> M:
     """A copy carries the notes, since the reply itself may be in the model's cache."""
     return annotated(reply, call.metadata) if call.metadata else reply
 
 
-def _closing_notes(call: ModelCall) -> list[AIMessageChunk]:
+def _closing_notes(call: Call) -> list[AIMessageChunk]:
     """Truncation shows in the usage, which comes with a stream's last chunk."""
     note = AIMessageChunk(content="", response_metadata={"input_truncated": True})
     return [note] if call.truncated else []
 
 
-def _noting(stream: Any, call: ModelCall) -> Any:
+def _noting(stream: Any, call: Call) -> Any:
     """An event stream builds its message when it ends, which may be before now or after."""
     call.on_end = lambda reply: reply.response_metadata.update(call.metadata)
     if stream.output_message:

@@ -12,21 +12,14 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
-from langchain_context_budget.adapters.call import ModelCall
-from langchain_context_budget.adapters.callbacks import Watcher
-from langchain_context_budget.adapters.listeners import Listener, announce
-from langchain_context_budget.adapters.policies import Policies
+from langchain_context_budget.adapters.budgeter import Budgeter
+from langchain_context_budget.adapters.listeners import Listener
 from langchain_context_budget.adapters.tools import recall_tool
 from langchain_context_budget.budget import Budget
-from langchain_context_budget.compaction.draft import Draft, Request
-from langchain_context_budget.compaction.policy import Policy
 from langchain_context_budget.compaction.records import Compaction, merge_records
-from langchain_context_budget.compaction.view import in_force
 from langchain_context_budget.digest.summarizer import SummarizerLike
 from langchain_context_budget.flow import Flow, Io, adrive, drive, io
 from langchain_context_budget.messages.marks import annotated
-from langchain_context_budget.messages.turns import split_system
-from langchain_context_budget.storage.entries import Memory, ThreadStorage
 
 try:
     from langchain.agents.middleware import (
@@ -73,10 +66,8 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         on_compaction: Listener | None = None,
     ) -> None:
         self.tools = [recall_tool()]
-        self._policies = Policies(budget, summarizer)
-        self._on_compaction = on_compaction
-        self._memory = Memory()
-        self._latest: Policy | None = None
+        self._budgeter = Budgeter(budget, summarizer, on_compaction)
+        self._latest: BaseChatModel | None = None
 
     @property
     def name(self) -> str:
@@ -100,7 +91,9 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> Response:
         """The async form of `wrap_model_call`."""
-        light = self._policy(request).is_light(_messages(request))
+        light = self._budgeter.policy(request.model, request.model_settings).is_light(
+            _messages(request)
+        )
         return await adrive(self._call(request, handler), light=light)
 
     def compact(
@@ -135,31 +128,22 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         """The async form of `compact`."""
         return await adrive(self._compact(agent, config, focus, model))
 
-    def _policy(self, request: ModelRequest[Any]) -> Policy:
-        policy = self._latest = self._policies.of(
-            request.model, request.model_settings.get("model")
-        )
-        return policy
-
     def _call(self, given: ModelRequest[Any], handler: Callable[..., Any]) -> Flow[Response]:
-        policy = self._policy(given)
+        self._latest = given.model
         config = var_child_runnable_config.get() or RunnableConfig()
-        system, history = split_system(_messages(given))
-        storage = ThreadStorage.of(config, getattr(given.runtime, "store", None), self._memory)
+        store = getattr(given.runtime, "store", None)
         records: Any = given.state.get("compactions") or ()
-        request = Request(system, history, _keywords(given), config, storage, records)
-        call = ModelCall(policy, request, lambda r: announce(r, config, self._on_compaction))
+        call = self._budgeter.open(
+            given.model, _messages(given), _keywords(given), config, store, records
+        )
 
-        def attempt(draft: Draft, watcher: Watcher) -> Io:
-            messages = [*draft.system, *draft.messages]
+        def send(messages: list[BaseMessage], config: RunnableConfig) -> Io:
             changes: dict[str, Any] = {"messages": messages}
             if given.system_message:
                 changes["system_message"] = messages.pop(0)
-            watched = config.copy()
-            watched["callbacks"] = watcher.beside(config.get("callbacks"))
-            return _within(watched, handler, given.override(**changes))
+            return _within(config, handler, given.override(**changes))
 
-        response = yield from call.run(in_force(records, history, policy.metered.size), attempt)
+        response = yield from call.send(send)
         if call.metadata:
             notes = call.metadata
             result = [
@@ -177,21 +161,18 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         focus: str | None,
         model: BaseChatModel | None,
     ) -> Flow[Compaction | None]:
-        if not (policy := self._policies.of(model) if model else self._latest):
+        if not (model := model or self._latest):
             raise ValueError("This middleware has not seen the agent's model yet. Pass model=...")
         state = (yield io(agent.get_state, agent.aget_state, config)).values
-        system, history = split_system(state.get("messages", []))
-        storage, records = (
-            ThreadStorage.of(config, agent.store, self._memory),
-            state.get("compactions", ()),
+        messages, records = state.get("messages", []), state.get("compactions", ())
+        call = self._budgeter.open(
+            model, messages, {"tools": self.tools}, config, agent.store, records
         )
-        request = Request(system, history, {"tools": self.tools}, config, storage, records)
-        draft = policy.draft(request, in_force(records, history, policy.metered.size))
-        record = (yield from policy.admit(draft, "requested", focus)).record
-        if record:
-            yield io(agent.update_state, agent.aupdate_state, config, {"compactions": [record]})
-            yield from announce(record, config, self._on_compaction)
-        return record
+
+        def write(record: Compaction) -> Io:
+            return io(agent.update_state, agent.aupdate_state, config, {"compactions": [record]})
+
+        return (yield from call.compact(focus, write))
 
 
 def _messages(request: ModelRequest[Any]) -> list[BaseMessage]:

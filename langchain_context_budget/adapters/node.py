@@ -13,24 +13,23 @@ from langgraph.channels import BaseChannel, LastValue
 from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
 
-from langchain_context_budget.adapters.listeners import Listener, announce, current_runtime
-from langchain_context_budget.adapters.policies import Policies
+from langchain_context_budget.adapters.budgeter import Budgeter
+from langchain_context_budget.adapters.listeners import Listener, current_runtime
 from langchain_context_budget.adapters.rewrite import replacing, rewriting
 from langchain_context_budget.budget import Budget
-from langchain_context_budget.compaction.draft import Draft, Request
+from langchain_context_budget.compaction.draft import Draft
 from langchain_context_budget.compaction.policy import Plan
 from langchain_context_budget.compaction.records import Compaction, Reason
-from langchain_context_budget.compaction.view import in_force, read
+from langchain_context_budget.compaction.view import read
 from langchain_context_budget.digest.summarizer import SummarizerLike
 from langchain_context_budget.flow import Flow, adrive, drive, io
 from langchain_context_budget.internals import Channels, channels_of, keep_out_of_stream
 from langchain_context_budget.messages.documents import documents, documents_in
 from langchain_context_budget.messages.marks import marked, marks_of
-from langchain_context_budget.messages.turns import as_messages, split_system
+from langchain_context_budget.messages.turns import as_messages
 from langchain_context_budget.metering.bindings import unwrap
 from langchain_context_budget.metering.meter import Estimate
 from langchain_context_budget.storage import originals
-from langchain_context_budget.storage.entries import Memory, ThreadStorage
 
 _AWAITED = 40_000
 """Messages, over all threads, in the requests whose replies are awaited."""
@@ -73,14 +72,13 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
         if isinstance(system_prompt, str):
             system_prompt = SystemMessage(system_prompt)
         self.name = "compact"
-        self._policy = Policies(budget, summarizer).of(llm, bound.get("model"))
+        self._llm, self._budgeter = llm, Budgeter(budget, summarizer, on_compaction)
+        self._budgeter.policy(llm, bound)  # Refuses what is not a chat model.
         self._tools = tuple(tools or ())
         self._kwargs = {**({"tools": self._tools} if tools else {}), **bound}
         self._preamble = [system_prompt] if system_prompt else []
         self._keep_transcript = keep_transcript
         self._documents_key = documents_key
-        self._on_compaction = on_compaction
-        self._memory = Memory()
         self._sent: LRUCache[tuple[str, str], Estimate] = LRUCache(
             _AWAITED, lambda estimate: min(len(estimate.rows) + 10, _AWAITED)
         )
@@ -96,7 +94,8 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
         self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> dict[str, Any]:
         """The async form of `invoke`."""
-        light = not self._documents_key and self._policy.is_light(_messages(input))
+        policy = self._budgeter.policy(self._llm, self._kwargs)
+        light = not self._documents_key and policy.is_light(_messages(input))
         return await adrive(self._step(input, ensure_config(config)), light=light)
 
     def compact(
@@ -148,17 +147,16 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
     ) -> Flow[dict[str, Any]]:
         messages, records = _messages(state), read(state, "compactions")
         docs = (read(state, self._documents_key) or []) if self._documents_key else []
-        system, history = split_system(messages)
         # The state's documents ride in a system message of their own, which is never written back.
         carriers = [SystemMessage(documents(docs))] if docs else []
-        storage = ThreadStorage.of(config, store, self._memory)
-        request = Request(
-            [*carriers, *system], history, self._kwargs, config, storage,
-            records or (), self._tools, self._preamble,
+        call = self._budgeter.open(
+            self._llm, [*carriers, *messages], self._kwargs, config, store, records or (),
+            tools=self._tools, preamble=self._preamble,
         )  # fmt: skip
-        draft = self._policy.draft(request, in_force(request.records, history))
+        request, storage = call.request, call.request.storage
+        draft = yield from call.draft(any_size=True)
         self._commit(draft)
-        plan = yield from self._policy.admit(draft, reason, focus)
+        plan = yield from call.admit(draft, reason, focus)
         self._expect_reply(plan.draft)
         if not (record := plan.record):
             return {}
@@ -183,7 +181,7 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
             keep_out_of_stream(config, rewritten)
         if isinstance(channels.get("compactions"), LastValue):
             update["compactions"] = [*request.records, record]
-        yield from announce(record, config, self._on_compaction)
+        yield from call.publish(record)
         return update
 
     def _expect_reply(self, draft: Draft) -> None:
