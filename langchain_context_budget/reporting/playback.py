@@ -19,11 +19,12 @@ from langchain_context_budget.budget import Budget
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.digest.summarizer import SummarizerLike
 from langchain_context_budget.messages.text import to_json
-from langchain_context_budget.messages.turns import role_of, split_system
+from langchain_context_budget.messages.turns import split_system
 from langchain_context_budget.metering.limits import model_name
 from langchain_context_budget.metering.meter import Estimate
 from langchain_context_budget.metering.model import MeteredModel
 from langchain_context_budget.metering.reading import BudgetExceededError
+from langchain_context_budget.reporting.asking import call_points
 from langchain_context_budget.reporting.costs import Bill, cost
 from langchain_context_budget.reporting.events import turns_of
 from langchain_context_budget.reporting.log import CompactionLog
@@ -64,7 +65,7 @@ class Playback:
         messages, turns, whole = self._messages, turns_of(self._messages), self._whole
         costs = [*whole.system, *map(whole.cost, range(len(whole.rows)))]
         sizes = [*accumulate(costs, initial=whole.tokens - sum(costs))]
-        asked = _call_points(messages)
+        asked = call_points(messages)
         try:
             for at, message in enumerate(messages):
                 if at in asked:
@@ -153,13 +154,6 @@ class Playback:
             bare_cost=cost(model, bare),
             log=CompactionLog(self._records, self._messages, moments=self._moments),
         )
-
-
-def _call_points(messages: Sequence[BaseMessage]) -> set[int]:
-    """Where the model was called: before each reply but a greeting, and at an unanswered end."""
-    roles = [*map(role_of, messages), "assistant"]
-    first = next((at for at, role in enumerate(roles) if role in ("user", "tool")), len(roles))
-    return {at for at in range(first + 1, len(roles)) if roles[at] == "assistant" != roles[at - 1]}
 
 
 def _summary_cost(record: Compaction) -> float | None:
