@@ -5,7 +5,7 @@ import pytest
 from langchain_core.load import dumpd
 from langchain_core.messages import convert_to_messages, messages_to_dict
 
-from langchain_context_budget.reporting import transcripts
+from langchain_context_budget.reporting.readers import json_files
 from langchain_context_budget.reporting.transcripts import TranscriptError, read_transcripts
 
 CALL = {"id": "c1", "type": "function", "function": {"name": "track", "arguments": '{"n": 7}'}}
@@ -146,6 +146,6 @@ def test_a_bad_file_gets_its_name_the_line_and_the_cause(read, cause):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_the_size_limit_holds_after_decompression(read, monkeypatch, pack):
-    monkeypatch.setattr(transcripts, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(json_files, "MAX_BYTES", 2**20)
     with pytest.raises(TranscriptError, match="more than 1 MiB"):
         read(pack(b" " * 2**21))

@@ -1,0 +1,136 @@
+"""Read a Codex rollout: `~/.codex/sessions/**/rollout-*.jsonl`.
+
+The conversation is its Responses items. Today each is the `payload` of a `response_item` line.
+Early rollouts have bare items under a header.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
+
+from langchain_context_budget.messages.text import content_text
+from langchain_context_budget.reporting.readers.dialects import as_blocks, joined, messages_in
+from langchain_context_budget.reporting.readers.saved import (
+    Saved,
+    Transcript,
+    described,
+    numbered,
+    reading,
+)
+
+_LINES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
+_BOOKKEEPING = (
+    *("ghost_snapshot", "compaction", "compaction_summary", "compaction_trigger"),
+    *("context_compaction", "configuration_update", "additional_tools", "other"),
+)
+_INJECTED = re.compile(
+    r"\s*(?:# AGENTS\.md instructions|<(?:environment_context|user_instructions|skill|turn_aborted"
+    r"|user_shell_command|subagent_notification|hook_prompt|recommended_plugins|goal_context"
+    r"|codex_internal_context)[ >])"
+)
+
+
+@dataclass
+class _Rollout:
+    messages: list[BaseMessage] = field(default_factory=list)
+    instructions: set[str] = field(default_factory=set)
+    prompts: int = 0
+
+    def add(self, item: dict[str, Any]) -> None:
+        if item.get("type") in _BOOKKEEPING:
+            return
+        if item.get("type") == "agent_message":  # From another agent, in the user's place.
+            item = {"role": "user", "content": item["content"]}
+        for message in messages_in(item):
+            if message.type not in ("human", "system"):
+                self.messages.append(message)
+                continue
+            own = []
+            for block in as_blocks(message.content):
+                text = content_text(block)
+                if message.type == "system" or _INJECTED.match(text):
+                    self.instruct(text)
+                else:
+                    own.append(block)
+            if own:
+                self.messages.append(HumanMessage(own))
+                self.prompts += 1
+
+    def instruct(self, text: str) -> None:
+        """Add a system message, once: Codex repeats them after each compaction."""
+        if text and text not in self.instructions:
+            self.instructions.add(text)
+            self.messages.append(SystemMessage(text))
+
+    def roll_back(self, turns: int) -> None:
+        """Undo the last user messages, and all that followed them."""
+        while turns > 0 and self.prompts:
+            message = self.messages.pop()
+            if message.type == "system":
+                self.instructions.discard(message.text)
+            elif message.type == "human":
+                turns, self.prompts = turns - 1, self.prompts - 1
+
+
+def is_line(value: dict[str, Any]) -> bool:
+    """Whether an object is a line that only Codex writes."""
+    return (
+        (value.get("type") in _LINES and "payload" in value)
+        or value.get("record_type") == "state"
+        or _is_header(value)
+    )
+
+
+def read(lines: Sequence[Saved]) -> Iterator[Transcript]:
+    """Each session's whole conversation: its compactions are ignored, and its rollbacks made."""
+    sessions = [_Rollout()]
+    for place, line in lines:
+        with reading(place):
+            match line:
+                case {"type": "session_meta", "payload": header}:
+                    _start(sessions, header)
+                case {"type": "response_item"}:
+                    sessions[-1].add(line["payload"])
+                case {"payload": {"type": "thread_rolled_back", "num_turns": turns}}:
+                    sessions[-1].roll_back(int(turns))
+                case {"type": "compacted", "payload": compacted}:
+                    _resume(sessions[-1], place, compacted)
+                case {"payload": {"type": kind}} if line.get("type") not in _LINES and (
+                    kind in ("message", "reasoning") or kind.endswith(("_call", "_output"))
+                ):
+                    raise ValueError(f"it holds a {kind!r}, but its type is not 'response_item'")
+                case {"type": _, "payload": _} | {"record_type": _}:
+                    pass
+                case dict() if _is_header(line):
+                    _start(sessions, line)
+                case {"type": _} | {"role": _}:
+                    sessions[-1].add(line)
+                case _:
+                    raise ValueError(f"it is {described(line)}, not a line of a Codex rollout")
+    return (Transcript("", [*joined(session.messages)]) for session in sessions)
+
+
+def _is_header(value: dict[str, Any]) -> bool:
+    return {"id", "timestamp"} <= value.keys() <= {"id", "timestamp", "instructions", "git"}
+
+
+def _start(sessions: list[_Rollout], header: dict[str, Any]) -> None:
+    """Begin a session. A fork has its parent's header just after its own, and is one session."""
+    if any(message.type != "system" for message in sessions[-1].messages):
+        sessions.append(_Rollout())
+    # Plain `instructions` are the user's, which the first message repeats.
+    if base := header.get("base_instructions"):
+        sessions[-1].instruct(content_text(base))
+
+
+def _resume(session: _Rollout, place: str, compacted: dict[str, Any]) -> None:
+    """Take a compaction's history only if the file has nothing from before it."""
+    if any(message.type != "system" for message in session.messages):
+        return
+    summary = [{"role": "user", "content": compacted.get("message")}]
+    for within, item in numbered(place, "item", compacted.get("replacement_history") or summary):
+        with reading(within):
+            session.add(item)
