@@ -6,6 +6,8 @@ from typing import Any, Literal
 from langchain_core.messages import AIMessage, BaseMessage
 
 type MediaKind = Literal["image", "audio", "video", "pdf", "text"]
+type Path = list[str | int]
+"""The keys and indexes that lead from a message's fields to a value in it."""
 
 TEXTS = ("text", "input_text", "output_text")
 DOCUMENTS = ("document", "search_result", "text-plain")
@@ -19,6 +21,12 @@ CALLS = (
 )
 """Calls of the client's own tools, which the message's `tool_calls` repeats."""
 
+RESULTS = frozendict(tool_result="content", custom_tool_call_output="output")
+"""Blocks that wrap a tool's result, and the field that holds it."""
+
+NOT_TEXT = ("tool_reference", "computer_call_output")
+"""Blocks of a result that the provider acts on, and that no text can stand for."""
+
 REASONING = (
     "thinking",
     "redacted_thinking",
@@ -26,6 +34,9 @@ REASONING = (
     "reasoning_content",
     "function_call_signature",
 )
+REPLAYED = ("reasoning_details", "thinking_blocks")
+"""The `additional_kwargs` in which OpenRouter's and LiteLLM's clients keep signed reasoning."""
+
 MEDIA: frozendict[str, MediaKind] = frozendict(
     {
         **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "image"),
@@ -59,9 +70,32 @@ _SERVER_WORK = (
 
 def blocks_of(message: BaseMessage) -> Iterator[dict[str, Any]]:
     """A message's content blocks, with LangChain's `non_standard` wrapper taken off."""
-    for block in () if isinstance(message.content, str) else message.content:
-        fields = block if isinstance(block, dict) else {}
-        yield fields.get("value", {}) if fields.get("type") == "non_standard" else fields
+    return map(unwrapped, () if isinstance(message.content, str) else message.content)
+
+
+def placed_blocks(content: Any, path: Path) -> Iterator[tuple[Path, int, dict[str, Any]]]:
+    """Each block, those within a tool's result too, after the path to its list and its index."""
+    for at, block in enumerate(content if isinstance(content, list) else ()):
+        if not isinstance(block, dict):
+            continue
+        yield path, at, block
+        for inside, result in wrapped_results([block], []):
+            yield from placed_blocks(result, [*path, at, *inside[1:]])
+
+
+def wrapped_results(content: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """The tool results that blocks of this content wrap, each after the path to it."""
+    for at, block in enumerate(content if isinstance(content, list) else ()):
+        inner = unwrapped(block)
+        if (field := RESULTS.get(str(inner.get("type")))) and inner.get(field):
+            yield [*path, at, *([] if inner is block else ["value"]), field], inner[field]
+
+
+def unwrapped(block: object) -> dict[str, Any]:
+    """A block's fields, without LangChain's `non_standard` wrapper. A bare string has none."""
+    fields = block if isinstance(block, dict) else {}
+    inner = fields.get("value") if fields.get("type") == "non_standard" else fields
+    return inner if isinstance(inner, dict) else {}
 
 
 def compaction_blocks(message: BaseMessage) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ from langchain_context_budget.messages.text import content_text, one_line
 _LONGEST_ANSWER = 1_000
 _SCANNED = 600
 _LAST_LINES = 6
+_EDITED = "Note: a human reviewer replaced this tool call before it ran."
 
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[\W_]+")
 _REPLY = "input|approval|confirmation|clarification|permission"
@@ -59,6 +60,11 @@ def is_persons_answer(call: Mapping[str, Any], result: BaseMessage) -> bool:
     return bool(_ASKS_A_PERSON.fullmatch(name))
 
 
+def was_edited(result: BaseMessage) -> bool:
+    """Whether a person changed the call before it ran, which only its result tells the model."""
+    return content_text(result.content).startswith(_EDITED)
+
+
 def outcome_of(call: Mapping[str, Any], result: BaseMessage) -> str:
     """How a call ended, in one short line, or "" if its result does not say.
 
@@ -67,6 +73,11 @@ def outcome_of(call: Mapping[str, Any], result: BaseMessage) -> str:
     text = content_text(result.content)
     if is_persons_answer(call, result):
         return _decision(call, result, text)
+    edited = "ran as a person had changed it" if was_edited(result) else ""
+    return ", and ".join(filter(None, [edited, _report(result, text)]))
+
+
+def _report(result: BaseMessage, text: str) -> str:
     reported = ", ".join(_verdicts(text))
     if _has_failed(result):
         return f"failed, and reported {reported}" if reported else "failed"

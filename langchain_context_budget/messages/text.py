@@ -3,26 +3,37 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from langchain_context_budget.messages.attachments import is_media
-from langchain_context_budget.messages.blocks import CALLS, REASONING
+from langchain_context_budget.messages.attachments import attachment_in, content_of, is_media
+from langchain_context_budget.messages.blocks import CALLS, REASONING, RESULTS
+from langchain_context_budget.messages.blocks import Path as Path
+from langchain_context_budget.messages.cuts import last_cut
 
 type Count = Callable[[str], int]
-type Path = list[str | int]
 
 _ENDS = 3_000
 _MOST_MISSES = 40
+_READABLE = frozendict(
+    text=("text", "data", "content"),
+    non_standard=("value",),
+    custom_tool_call_output=("output",),
+    **dict.fromkeys(REASONING, ()),
+)
+"""The fields that hold a block's text, where they are not `text` and `content`."""
+
 _JSON = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True)
+_WORD = re.compile(r"\S{1,2000}")
 _SENTENCE = re.compile(r"\S(?:[^\n.!?。！？]|[.!?](?=\S)){0,400}[.!?。！？]?")
 
 
 def text_of(message: BaseMessage) -> str:
     """All that a message says, its tool calls included and its private reasoning left out."""
     calls = [call_text(call) for call in calls_of(message)]
-    return "\n".join(filter(None, [content_text(message.content), *calls]))
+    return "\n".join(filter(None, [content_text(content_of(message)), *calls]))
 
 
 def calls_of(message: BaseMessage) -> list[Mapping[str, Any]]:
@@ -32,7 +43,7 @@ def calls_of(message: BaseMessage) -> list[Mapping[str, Any]]:
 
 
 def content_text(content: Any) -> str:
-    """The text of a message's content, or of one block of it."""
+    """The text of a message's content, or of one block of it. Media give their names."""
     if isinstance(content, str):
         return content
     if isinstance(content, list):
@@ -40,8 +51,16 @@ def content_text(content: Any) -> str:
     kind = str(content.get("type") or "") if isinstance(content, dict) else ""
     if kind in CALLS or kind in REASONING:
         return ""
-    if is_media(content):
-        return f"[{kind or 'media'}]"
+    if kind == "text-plain" and isinstance(text := content.get("text"), str):
+        return text
+    if (attachment := attachment_in(content)) and attachment.kind != "text":
+        return f"[{attachment.label}]"
+    if kind == "non_standard" and "value" in content:
+        return content_text(content["value"])
+    if kind == "computer_call_output":
+        return "[image]"
+    if kind in RESULTS and (result := content.get(RESULTS[kind])):
+        return content_text(result)
     return "\n".join(text for _, text in strings_in(content, [])) or to_json(content)
 
 
@@ -53,6 +72,21 @@ def call_text(call: Mapping[str, Any]) -> str:
     return f"{call.get('name')}({args or ''})"
 
 
+def short_call_text(call: Mapping[str, Any], length: int) -> str:
+    """A tool call on one line of about `length` characters. An argument is whole, or is `…`."""
+    args, shown = call.get("args"), []
+    if not isinstance(args, dict):
+        return f"{call.get('name')}({'…' if args else ''})"
+    for name, value in args.items():
+        text = as_text(value)
+        fits = len(name) + len(text) < length and text.isprintable()
+        shown.append(f"{name}={text if fits else '…'}" if len(name) < length else "…")
+        if shown[-1] == "…":
+            break
+        length -= len(shown[-1]) + 2
+    return f"{call.get('name')}({', '.join(shown)})"
+
+
 def strings_in(content: Any, path: Path) -> Iterator[tuple[Path, str]]:
     """The readable strings in content of any dialect, each with the path that leads to it."""
     if isinstance(content, str):
@@ -61,8 +95,7 @@ def strings_in(content: Any, path: Path) -> Iterator[tuple[Path, str]]:
         for at, block in enumerate(content):
             yield from strings_in(block, [*path, at])
     elif isinstance(content, dict) and not is_media(content):
-        names = ("text", "data") if content.get("type") == "text" else ("text",)
-        for name in (*names, "content"):
+        for name in _READABLE.get(str(content.get("type")), ("text", "content")):
             yield from strings_in(content.get(name), [*path, name])
         if isinstance(content.get("source"), dict):
             yield from strings_in(content["source"], [*path, "source"])
@@ -89,9 +122,11 @@ def sentences(text: str) -> Iterator[re.Match[str]]:
 
 
 def one_line(text: str, length: int) -> str:
-    """The start of a text on one line of at most `length` characters."""
-    line = " ".join(text[: length * 4].split())
-    return line if len(line) <= length else line[: length - 1] + "…"
+    """The start of a text on one line of at most `length` characters, with no value cut short."""
+    line = " ".join(word[0] for word in islice(_WORD.finditer(text), length))
+    if len(line) <= length:
+        return line
+    return line[: last_cut(line, length - 1)].rstrip() + "…"
 
 
 def head(text: str, tokens: int, count: Count) -> str:

@@ -1,58 +1,122 @@
-"""Shed the oldest media when a request passes a limit on bytes or on images."""
+"""Shed the oldest media when a request passes a limit on bytes, images, pages or files."""
 
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
+
+from langchain_core.messages import BaseMessage
 
 from langchain_context_budget.compaction.draft import Draft, Shed, Targets
-from langchain_context_budget.messages.attachments import is_media
-from langchain_context_budget.messages.marks import ref_of
+from langchain_context_budget.messages.attachments import Attachment, attachment_in, is_screenshot
+from langchain_context_budget.messages.blocks import Path, blocks_of, placed_blocks
 from langchain_context_budget.messages.splices import Splice
-from langchain_context_budget.messages.text import Path
 
 _LOW_WATER = 0.5
+_NO_SCREENSHOT = (
+    "data:image/png;base64,"
+    "iVBORw0KGgoAAAANSUhEUgAAAHAAAAAQAQAAAADmb8a8AAAAhElEQVR42mP8z4AMmBhI4f5kYGBgYGj4x8DAwMDwj+l/"
+    "A4r09489FQ+P80s8lnGX3viQieWvvn2riPpV7ov5F/7+YWJs/FvJ8cWBgUGBgWkTAwszA/Px76wMDAwfdjLwMzD9+M9w"
+    "oOEFAwPDBwaG/wxMjM2MBxteMOozGjAaNrMwUuBmAG2uJzZ1HuzRAAAAAElFTkSuQmCC"
+)
+"""A small image of the words "Screenshot removed", for where a provider takes no text."""
 
-Placed = tuple[int, Path, int]
+
+@dataclass(frozen=True)
+class Media:
+    """A file in the message at position `at`, and the splice that takes it out."""
+
+    at: int
+    attachment: Attachment
+    removal: Splice
 
 
 def shed_media(draft: Draft, targets: Targets) -> Shed | None:
-    """Go down to half the limit, but take what the model has not seen only if it must go."""
-    if draft.room.bulk(draft.estimate) <= 1:
-        return None
-    media = media_in(draft, range(len(draft.messages)))
-    seen = sum(at < draft.outline.unseen for at, _, _ in media)
+    """Shed the oldest files of the kinds that a limit counts, down to half of that limit.
 
-    def under(count: int) -> bool:
-        bulk = draft.room.bulk(without_media(draft, media[:count]).draft.estimate)
-        return bulk <= (_LOW_WATER if count < seen else 1)
+    What the model has not seen goes only if the request cannot leave with it.
+    """
+    media = media_in(draft, range(len(draft.messages))) if _bulk(draft) > 1 else []
+    shed = Shed(draft, [])
+    gone: list[Media] = []
+    while _bulk(shed.draft) > 1 and (more := _over_the_limit(draft, gone, media)):
+        gone, media = [*gone, *more], _but(media, more)
+        shed = without_media(draft, gone)
+    return shed if gone else None
 
-    count = bisect_left(range(len(media)), True, key=under)
-    return without_media(draft, media[:count]) if count else None
 
-
-def media_in(draft: Draft, positions: Iterable[int]) -> list[Placed]:
-    """The media blocks of these messages, oldest first, but for those of protected ones."""
+def media_in(draft: Draft, positions: Iterable[int]) -> list[Media]:
+    """The files in these messages that may be shed, oldest first."""
+    kept = draft.outline.protected | draft.outline.ours
     return [
-        (at, path, place)
+        Media(at, *found)
         for at in positions
-        if at not in draft.outline.protected
-        for path, place in _blocks(draft.messages[at].content, ["content"])
+        if at not in kept
+        for found in (*_screenshots(draft.messages[at]), *_files(draft.messages[at]))
     ]
 
 
-def without_media(draft: Draft, media: Sequence[Placed]) -> Shed:
-    """Put a marker in the place of each."""
+def without_media(draft: Draft, media: Sequence[Media]) -> Shed:
+    """Put a marker that names it in the place of each file."""
     splices = defaultdict(list)
-    for at, path, place in media:
-        marker = f"[Media shed, ref={ref_of(draft.original(at))}]"
-        splices[at].append(Splice(path, place, place + 1, marker))
+    for one in media:
+        splices[one.at].append(one.removal)
     return Shed.by(draft, splices)
 
 
-def _blocks(content: Any, path: Path) -> Iterator[tuple[Path, int]]:
-    for place, block in enumerate(content if isinstance(content, list) else ()):
-        if is_media(block):
-            yield path, place
-        elif isinstance(block, dict) and block.get("type") == "tool_result":
-            yield from _blocks(block.get("content"), [*path, place, "content"])
+def _bulk(draft: Draft) -> float:
+    return draft.room.bulk(draft.estimate)
+
+
+def _but(media: Sequence[Media], others: Sequence[Media]) -> list[Media]:
+    ids = {*map(id, others)}
+    return [one for one in media if id(one) not in ids]
+
+
+def _over_the_limit(draft: Draft, gone: Sequence[Media], media: Sequence[Media]) -> list[Media]:
+    """The files to shed, besides those gone, for the limit that is passed by most."""
+
+    def bulk_without(more: Iterable[Media]) -> float:
+        return _bulk(without_media(draft, [*gone, *more]).draft)
+
+    now = bulk_without([])
+    kinds = {
+        kind
+        for kind in {one.attachment.kind for one in media}
+        if bulk_without(one for one in media if one.attachment.kind == kind) < now
+    }
+    counted = [one for one in media if one.attachment.kind in kinds] or [*media]
+    least = bulk_without(counted)  # What these files cannot lower, such as another limit.
+    seen = sum(one.at < draft.outline.unseen for one in counted)
+
+    def enough(count: int) -> bool:
+        return bulk_without(counted[:count]) <= max(_LOW_WATER if count < seen else 1, least)
+
+    return counted[: bisect_left(range(len(counted)), True, key=enough)]
+
+
+def _files(message: BaseMessage) -> Iterator[tuple[Attachment, Splice]]:
+    # OpenAI refuses a reasoning item without the item that it led to, such as a generated image.
+    reasoned = any(str(block.get("id")).startswith("rs_") for block in blocks_of(message))
+    if is_screenshot(message) or reasoned:
+        return
+    for path, at, block in placed_blocks(message.content, ["content"]):
+        if attachment := attachment_in(block):
+            yield attachment, Splice(path, at, at + 1, f"[Media shed: {attachment.label}]")
+
+
+def _screenshots(message: BaseMessage) -> Iterator[tuple[Attachment, Splice]]:
+    """The images that answer OpenAI's computer tool, in each form that its client takes."""
+    urls: list[tuple[Path, object]] = []
+    if is_screenshot(message):
+        urls.append((["content"], message.content))
+    for path, at, block in placed_blocks(message.content, ["content"]):
+        inner = block.get("value")
+        if isinstance(inner, dict) and inner.get("type") == "computer_call_output":
+            url = inner.get("output", {}).get("image_url")
+            urls.append(([*path, at, "value", "output", "image_url"], url))
+        elif is_screenshot(message):
+            urls.append(([*path, at, "image_url"], block.get("image_url")))
+    for path, url in urls:
+        if isinstance(url, str) and url != _NO_SCREENSHOT:
+            yield Attachment("image", "", ""), Splice(path, 0, len(url), _NO_SCREENSHOT)

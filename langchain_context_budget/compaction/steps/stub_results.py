@@ -1,33 +1,50 @@
 """Replace tool results that can be had again with stubs, oldest first."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import BaseMessage, ToolMessage
 
 from langchain_context_budget.compaction.draft import Draft, Shed, Targets
+from langchain_context_budget.compaction.steps.shed_media import media_in
+from langchain_context_budget.messages.attachments import is_screenshot
+from langchain_context_budget.messages.blocks import NOT_TEXT, Path, blocks_of, wrapped_results
 from langchain_context_budget.messages.marks import ref_of
-from langchain_context_budget.messages.outcomes import is_persons_answer, outcome_of
+from langchain_context_budget.messages.outcomes import is_persons_answer, outcome_of, was_edited
 from langchain_context_budget.messages.splices import Splice
 from langchain_context_budget.messages.text import (
-    call_text,
     calls_of,
     content_text,
-    one_line,
+    short_call_text,
+    strings_in,
     to_json,
 )
 
 _STUB = "[Result of "
 _STUB_TOKENS = 45
+_LONGEST_CALL = 120
+_LONGEST_CAPTION = 300
+_MOST_NAMES = 10
+
+
+class _Result(NamedTuple):
+    """A result that may be stubbed.
+
+    Attributes:
+        again: The advice on calling the tool again, if that is safe or has been done.
+    """
+
+    at: int
+    call: Mapping[str, Any]
+    again: str
 
 
 def stub_tool_results(draft: Draft, targets: Targets) -> Shed | None:
     """Stub results until the low-water mark is reached."""
     budget, turns = draft.metered.budget, draft.outline.turns
     excess = draft.tokens - targets.low
-    results = {at: (call, advice) for at, call, advice in _refetchable(draft)}
-    gains = {at: draft.cost([at]) - _STUB_TOKENS for at in results}
-    gains = {at: gain for at, gain in gains.items() if gain > _STUB_TOKENS}
+    results = {result.at: result for result in _refetchable(draft)}
+    gains = {at: gain for at in results if (gain := draft.cost([at]) - _STUB_TOKENS) > _STUB_TOKENS}
     if sum(gains.values()) < excess and "turns" in budget.steps and budget.keep_turns:
         # Older turns will fold anyway, and that may let the recent ones stay verbatim.
         recent = turns[-budget.keep_turns :][0].start if turns else 0
@@ -37,38 +54,62 @@ def stub_tool_results(draft: Draft, targets: Targets) -> Shed | None:
         if excess <= 0:
             break
         excess -= gain
-        splices[at] = [
-            Splice(["content"], 0, len(draft.messages[at].content), _stub(draft, at, *results[at]))
-        ]
+        splices[at] = _stubbed(draft, results[at])
     return Shed.by(draft, splices) if splices else None
 
 
-def _refetchable(draft: Draft) -> Iterator[tuple[int, Mapping[str, Any], str]]:
-    """Each result that may go, with its call and how to get it back."""
+def _refetchable(draft: Draft) -> Iterator[_Result]:
+    """The results that the model has read, and can recall or get again."""
     outline, toolset = draft.outline, draft.request.toolset
     answered = []
-    for turn in outline.turns:
-        calls = {call.get("id"): call for call in calls_of(draft.messages[turn.start])}
-        for at in turn:
-            message = draft.messages[at]
-            if isinstance(message, ToolMessage) and (call := calls.get(message.tool_call_id)):
-                answered.append((at, call, to_json([call.get("name"), call.get("args")])))
+    calls: dict[Any, Mapping[str, Any]] = {}
+    for at, message in enumerate(draft.messages):
+        calls |= {call.get("id"): call for call in calls_of(message)}
+        if isinstance(message, ToolMessage) and (call := calls.get(message.tool_call_id)):
+            answered.append((at, call, to_json([call.get("name"), call.get("args")])))
     last = {signature: at for at, _, signature in answered}
     for at, call, signature in answered:
-        stubbed = content_text(draft.messages[at].content).startswith(_STUB)
-        if at >= outline.unseen or at in outline.protected or stubbed:
+        if at >= outline.unseen or at in outline.protected or _must_stay(call, draft.messages[at]):
             continue
-        if is_persons_answer(call, draft.messages[at]):
-            continue
-        if toolset.recall:
-            yield at, call, "Use recall to read it."
-        elif call.get("name") in (*draft.metered.budget.refetchable, *toolset.read_only):
-            yield at, call, "Call again if it is needed."
+        if call.get("name") in (*draft.metered.budget.refetchable, *toolset.read_only):
+            yield _Result(at, call, "Call again if it is needed.")
         elif last[signature] > at:
-            yield at, call, "The same call was made again later."
+            yield _Result(at, call, "The same call was made again later.")
+        elif toolset.recall:
+            yield _Result(at, call, "")
 
 
-def _stub(draft: Draft, at: int, call: Mapping[str, Any], advice: str) -> str:
-    original = draft.original(at)
-    ended = f" It {outcome}." if (outcome := outcome_of(call, original)) else ""
-    return f"{_STUB}{one_line(call_text(call), 60)} shed, ref={ref_of(original)}.{ended} {advice}]"
+def _must_stay(call: Mapping[str, Any], result: BaseMessage) -> bool:
+    return (
+        content_text(result.content).startswith(_STUB)
+        or is_persons_answer(call, result)
+        or was_edited(result)
+        or is_screenshot(result)
+        or any(block.get("type") in NOT_TEXT for block in blocks_of(result))
+    )
+
+
+def _stubbed(draft: Draft, result: _Result) -> list[Splice]:
+    """The splices that put a stub in the place of a result."""
+    message, original = draft.messages[result.at], draft.original(result.at)
+    media = [one for one in media_in(draft, [result.at]) if one.attachment.kind != "text"]
+    written = sum(len(text) for _, text in strings_in(message.content, []))
+    if 0 < written <= _LONGEST_CAPTION and 0 < len(media) <= _MOST_NAMES:
+        return [one.removal for one in media]  # A caption often holds the file's only name.
+    # `recall` returns text, so it is offered only for that.
+    recall = bool(draft.request.toolset.recall and (written or not media))
+    parts = [f"{_STUB}{short_call_text(result.call, _LONGEST_CALL)} shed"]
+    parts[0] += f", ref={ref_of(original)}." if written or not media else "."
+    if outcome := outcome_of(result.call, original):
+        parts.append(f"It {outcome}.")
+    if labels := [*dict.fromkeys(one.attachment.label for one in media)]:
+        more = " and more" if len(labels) > _MOST_NAMES else ""
+        parts.append(f"It held: {', '.join(labels[:_MOST_NAMES])}{more}.")
+    if recall:
+        parts.append(f"Use recall to read {'its text only' if media else 'it'}.")
+    if result.again and (media or not recall):
+        parts.append(result.again)
+    # A block that wraps the result decides the type of the item that is sent, and so must stay.
+    whole: tuple[Path, Any] = ["content"], message.content
+    path, content = next(wrapped_results(message.content, ["content"]), whole)
+    return [Splice(path, 0, len(content), f"{' '.join(parts)}]")]

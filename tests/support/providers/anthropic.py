@@ -1,7 +1,8 @@
-"""Anthropic's Messages API, with thinking bound to its prefix and compaction blocks."""
+"""Anthropic's Messages API, with its rules for thinking, server tools, citations and compaction."""
 
 import hashlib
 import json
+import re
 
 from langchain_anthropic import ChatAnthropic
 
@@ -20,6 +21,9 @@ class Anthropic(Provider):
 
     def read(self, request):
         body = request.body
+        _check_blocks(body)
+        _check_citations(body)
+        _check_thinking_is_passed_back(body)
         system = [_message("system", _blocks(body["system"]))] if body.get("system") else []
         messages, last_thought = list(system), None
         for position, sent in enumerate(body["messages"]):
@@ -32,7 +36,7 @@ class Anthropic(Provider):
                     require(is_first or not block.get("signature"), "compaction_block_misplaced")
                     messages = [*system, Message("user", block["content"])]
                     last_thought = None
-                elif block["type"] == "thinking":
+                elif block["type"] == "thinking" and _binds_thinking(body["model"]):
                     _check_thinking(block, _prefix(body, messages), last_thought)
                     last_thought = block["signature"].partition(".")[0]
                 elif block["type"] == "tool_result":
@@ -104,10 +108,81 @@ def _blocks(content):
 def _message(role, blocks):
     return Message(
         role,
-        "".join(block.get("text", "") for block in blocks),
+        "".join(map(_text, blocks)),
         [(b["id"], b["name"], json.dumps(b["input"])) for b in blocks if b["type"] == "tool_use"],
         images=sum(block["type"] == "image" for block in blocks),
     )
+
+
+def _text(block):
+    if block["type"] == "search_result":
+        return "".join(map(_text, block["content"]))
+    if block["type"] == "document" and block["source"]["type"] == "text":
+        return block["source"]["data"]
+    return block.get("text", "")
+
+
+def _all_blocks(body):
+    """Every block of the conversation in order, those inside tool results too."""
+    for sent in body["messages"]:
+        for block in _blocks(sent["content"]):
+            yield block
+            if block["type"] == "tool_result":
+                yield from _blocks(block.get("content", ""))
+
+
+def _check_blocks(body):
+    leading = {block["type"] for block in _blocks(body.get("system") or [])}
+    require(leading <= {"text"}, "The top-level `system` takes only text.")
+    server_calls = set()
+    for block in _all_blocks(body):
+        kind, caller = block["type"], block.get("caller") or {}
+        if kind in ("server_tool_use", "mcp_tool_use"):
+            server_calls.add(block["id"])
+        elif kind.endswith("_tool_result"):
+            require(block["tool_use_id"] in server_calls, f"A {kind} follows no such call.")
+        elif kind == "tool_result":
+            kinds = {inner["type"] for inner in _blocks(block.get("content", ""))}
+            alone = len(kinds) == 1 or kinds.isdisjoint({"search_result", "tool_reference"})
+            require(alone, f"A tool result cannot mix {sorted(kinds)}.")
+        if "tool_id" in caller:
+            require(caller["tool_id"] in server_calls, "A call's caller is not in the request.")
+
+
+def _check_citations(body):
+    """A citation counts through the request's documents, or through its search results."""
+    sources = {"document": [], "search_result": []}
+    for block in _all_blocks(body):
+        if block["type"] in sources:
+            sources[block["type"]].append(block)
+        for citation in block.get("citations") or () if block["type"] == "text" else ():
+            for kind, blocks in sources.items():
+                if (index := citation.get(f"{kind}_index")) is not None:
+                    require(index < len(blocks), f"Invalid {kind} index in a citation.")
+                    text = _text(blocks[index])
+                    require(not text or citation["cited_text"] in text, "A citation is stale.")
+
+
+def _binds_thinking(model):
+    version = re.match(r"claude-[a-z]+-(\d)(?:-(\d))?\b", model)
+    return bool(version) and (version[1], version[2] or "0") >= ("5", "1")
+
+
+def _check_thinking_is_passed_back(body):
+    """With a thinking budget, a tool round must open with thinking. DeepSeek wants all of it."""
+    thinking = body.get("thinking") or {}
+    if thinking.get("type") != "enabled":
+        return
+    require(thinking.get("budget_tokens", 0) < body["max_tokens"], "`budget_tokens` is too large.")
+    openings = []
+    for sent in body["messages"]:
+        kinds = [block["type"] for block in _blocks(sent["content"])]
+        if sent["role"] == "assistant":
+            openings += kinds[:1]
+        elif "tool_result" not in kinds:
+            openings = []
+    checked = openings if body["model"].startswith("deepseek") else openings[:1]
+    require(set(checked) <= {"thinking"}, "The last assistant turn must start with thinking.")
 
 
 def _prefix(body, messages):

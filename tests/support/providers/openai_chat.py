@@ -32,6 +32,10 @@ class OpenAIChat(Provider):
                 (call["id"], call["function"]["name"], call["function"]["arguments"])
                 for call in sent.get("tool_calls") or ()
             ]
+            if legacy := sent.get("function_call"):
+                message.calls = [(legacy["name"], legacy["name"], legacy["arguments"])]
+            elif message.role == "function":
+                message.role, message.answers = "tool", sent["name"]
             messages.append(message)
         return messages
 

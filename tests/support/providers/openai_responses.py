@@ -1,9 +1,14 @@
 """OpenAI's Responses API, with stored responses and reasoning items."""
 
 import json
+import re
 
 from tests.support.providers.openai_chat import OpenAIChat, read_content
 from tests.support.providers.rules import Message, require
+
+_IMAGE_URL = re.compile(r"https?:\S*|data:image/\w+;base64,[\w+/=]+")
+_CALLS = {"function_call": "arguments", "custom_tool_call": "input", "computer_call": None}
+"""The kinds of call, and the field that holds the arguments of each."""
 
 
 class OpenAIResponses(OpenAIChat):
@@ -21,6 +26,7 @@ class OpenAIResponses(OpenAIChat):
     def read(self, request):
         items = self._items(request.body)
         self._check_reasoning(items)
+        _check_outputs(items)
         instructions = request.body.get("instructions")
         messages = [Message("system", instructions)] if instructions else []
         for item in items:
@@ -28,13 +34,18 @@ class OpenAIResponses(OpenAIChat):
             if kind == "compaction":
                 messages = [m for m in messages if m.role == "system"]
                 messages.append(Message("user", item["encrypted_content"]))
-            elif kind == "function_call_output":
-                messages.append(read_content("tool", item["output"]))
+            elif kind.removesuffix("_output") in _CALLS and kind not in _CALLS:
+                output = item["output"]
+                messages.append(
+                    read_content("tool", [output] if isinstance(output, dict) else output)
+                )
                 messages[-1].answers = item["call_id"]
-            elif kind == "function_call":
+            elif kind in _CALLS:
                 if not messages or messages[-1].role != "assistant":
                     messages.append(Message("assistant"))
-                messages[-1].calls.append((item["call_id"], item["name"], item["arguments"]))
+                arguments = item.get(_CALLS[kind], "")
+                require(isinstance(arguments, str), f"The arguments of a {kind} are a string.")
+                messages[-1].calls.append((item["call_id"], item.get("name", kind), arguments))
             elif kind == "message":
                 messages.append(read_content(item["role"], item["content"]))
         return messages
@@ -116,6 +127,20 @@ class OpenAIResponses(OpenAIChat):
     def events(self, request, reply):
         for number, (kind, fields) in enumerate(_steps(self.whole(request, reply), reply)):
             yield {"type": f"response.{kind}", "sequence_number": number, **fields}
+
+
+def _check_outputs(items):
+    """An output follows its call, and is of the type that answers it."""
+    calls = {}
+    for item in items:
+        kind, call_id = item.get("type", "message"), item.get("call_id")
+        if call_id and kind.endswith("_call_output"):
+            require(f"{calls.get(call_id)}_output" == kind, f"No call is answered by this {kind}.")
+        elif call_id:
+            calls[call_id] = kind
+        if kind == "computer_call_output":
+            url = item["output"].get("image_url", "https:")
+            require(_IMAGE_URL.fullmatch(url), "A computer_call_output must be an image.")
 
 
 def _steps(whole, reply):
