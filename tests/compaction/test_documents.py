@@ -1,6 +1,6 @@
 """Only real documents are shed, wherever they stand and however many there are."""
 
-import time
+import cProfile
 
 import pytest
 from langchain_core.documents import Document
@@ -73,12 +73,12 @@ def test_more_documents_than_there_is_room_for_markers_share_them(entry, form):
 
 
 @pytest.mark.parametrize("form", [in_text, in_blocks, retrieved])
-def test_shedding_documents_takes_linear_time(form):
-    def seconds(count):
-        runnable, messages = Thread("wrapper", 8_000).runnable, form(many(count), "Which?")
-        start = time.process_time()
-        runnable.invoke(messages)
-        return time.process_time() - start
+def test_the_work_of_shedding_grows_in_step_with_the_documents(form):
+    def function_calls(count):
+        runnable, messages = Thread("wrapper").runnable, form(many(count), "Which?")
+        with cProfile.Profile() as profile:
+            runnable.invoke(messages)
+        return sum(entry.callcount for entry in profile.getstats())
 
-    seconds(100)
-    assert seconds(5_000) < 25 * seconds(500)
+    function_calls(100)  # Whatever is loaded on first use.
+    assert function_calls(1_000) < 6 * function_calls(200)
