@@ -6,15 +6,15 @@ A thread's state is a value here, so a question can be asked of a copy and leave
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
-from langchain_core.messages import BaseMessage, HumanMessage
+from langchain_core.messages import BaseMessage, HumanMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.graph import START, StateGraph
 from langgraph.store.memory import InMemoryStore
 
 from langchain_context_budget.adapters.node import CompactionNode
-from langchain_context_budget.compaction.records import BudgetState, Compaction
+from langchain_context_budget.compaction.records import Compaction, merge_records
 from langchain_context_budget.compaction.view import view
 from langchain_context_budget.messages.text import calls_of
 from langchain_context_budget.messages.turns import role_of
@@ -44,9 +44,16 @@ type Prepare = Callable[[ThreadState], tuple[ThreadState, list[BaseMessage]]]
 """What happens ahead of a model call. It gives the new state, and the request."""
 
 
+class _GraphState(TypedDict):
+    """`BudgetState`, less the reducer that would copy every message on every call."""
+
+    messages: list[BaseMessage]
+    compactions: Annotated[list[Compaction], merge_records]
+
+
 def through(node: CompactionNode, config: RunnableConfig) -> Prepare:
     """Prepare requests with a node that keeps the transcript, in a graph as a user would."""
-    graph = StateGraph(BudgetState).add_node("compact", node).add_edge(START, "compact").compile()
+    graph = StateGraph(_GraphState).add_node("compact", node).add_edge(START, "compact").compile()
 
     def prepare(state: ThreadState) -> tuple[ThreadState, list[BaseMessage]]:
         given: Any = {"messages": [*state.messages], "compactions": [*state.compactions]}
@@ -85,6 +92,15 @@ def request_for(question: str, state: ThreadState, prepare: Prepare) -> list[Bas
     return prepare(state.fork().plus([HumanMessage(question, id="quiz-question")]))[1]
 
 
+def with_usage(reply: BaseMessage, prompt: int, output: int) -> BaseMessage:
+    """A recorded reply, with the usage that a provider which counts as we do would report.
+
+    Without it every call would carry the wide margin of a first one.
+    """
+    usage = {"input_tokens": prompt, "output_tokens": output, "total_tokens": prompt + output}
+    return reply.model_copy(update={"usage_metadata": usage})
+
+
 def call_points(messages: Sequence[BaseMessage]) -> set[int]:
     """Where the model was called: before each reply but a greeting, and at an unanswered end."""
     roles = [*map(role_of, messages), "assistant"]
@@ -99,7 +115,10 @@ def pause_before(messages: Sequence[BaseMessage], length: int) -> int:
     for number, message in enumerate(messages[:length], 1):
         if (role := role_of(message)) == "assistant":
             open_calls = {call["id"] for call in calls_of(message)}
-        open_calls.discard(getattr(message, "tool_call_id", ""))
+        elif isinstance(message, ToolMessage):
+            open_calls.discard(message.tool_call_id)
+        elif role == "tool":  # In Anthropic's form, one message holds all the results.
+            open_calls.clear()
         if role in ("assistant", "tool") and not open_calls:
             pause = number
     return pause

@@ -1,13 +1,13 @@
-"""Tokens by turn against the window: as geometry for the page's SVG, and with matplotlib."""
+"""Where things go in the reports' SVG charts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from math import floor, log10
-from typing import Any
 
+from langchain_context_budget.reporting.display import Report
+from langchain_context_budget.reporting.plain import inline
 from langchain_context_budget.reporting.results import Call, Run
-from langchain_context_budget.reporting.showing import needing
 
 _HEADROOM = 1.25
 """A bare run may reach a hundred windows. Drawn whole, it would flatten the budgeted one."""
@@ -86,35 +86,17 @@ class Chart:
         return " ".join(f"{self.x(turn):g},{self.y(tokens):g}" for turn, tokens in points)
 
 
-def figure(runs: Mapping[str, Run]) -> Any:
-    """A matplotlib figure with a panel for each run, by its title."""
-    pyplot = needing("matplotlib.pyplot", "matplotlib")
-    size = 9, 0.5 + 2.1 * len(runs)
-    drawing, panels = pyplot.subplots(
-        len(runs), sharex=True, squeeze=False, figsize=size, layout="constrained"
-    )
-    for axes, (title, run) in zip(panels[:, 0], runs.items(), strict=True):
-        _draw(axes, run)
-        axes.set_title(title, loc="left", fontsize=10, parse_math=False)
-    panels[-1, 0].set_xlabel("turn")
-    pyplot.close(drawing)  # Or a notebook would show it twice: as drawn, and as returned.
-    return drawing
+@dataclass(frozen=True, repr=False)
+class Plot(Report):
+    """A chart for each run, under its title. A notebook draws it, and `to_html` saves it."""
 
+    template = "plot"
+    helpers = frozendict(Chart=Chart)
 
-def _draw(axes: Any, run: Run) -> None:
-    turns, chart = [call.turn for call in run.calls], Chart(run)
-    axes.plot(turns, [call.bare for call in run.calls], color="gray", ls="--", label="bare")
-    axes.plot(turns, [call.sent for call in run.calls], color="C0", label="budgeted")
-    if events := run.log.events:
-        after = [event.record["tokens_after"] for event in events]
-        axes.plot([e.turn for e in events], after, "o", color="C1", ms=4, label="compaction")
-    axes.axhline(run.window, color="black", lw=0.8, label="window")
-    for turn, label in ((run.dies_at, "bare dies"), (run.refused_at, "refused")):
-        if turn:
-            axes.axvline(turn, color="C3", lw=0.8, ls=":", label=f"{label} at turn {turn:,}")
-    axes.set(ylim=(0, chart.most), ylabel="prompt tokens")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)
+    panels: list[tuple[str, Run]]
+
+    def __str__(self) -> str:
+        return "\n".join(inline(f"{title}: {run.verdict}") for title, run in self.panels)
 
 
 def _ticks(most: float, count: int) -> list[int]:

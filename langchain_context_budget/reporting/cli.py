@@ -20,9 +20,9 @@ from langchain_context_budget.budget import Budget
 from langchain_context_budget.digest.summarizer import EXTRACTIVE, SummarizerLike
 from langchain_context_budget.messages.text import one_line
 from langchain_context_budget.reporting import demo
+from langchain_context_budget.reporting.arguments import model_named
 from langchain_context_budget.reporting.plain import inline, printable
 from langchain_context_budget.reporting.replay import DEFAULT_MODEL, replay
-from langchain_context_budget.reporting.showing import needing
 from langchain_context_budget.reporting.transcripts import (
     Transcript,
     TranscriptError,
@@ -128,12 +128,7 @@ def _real(name: str | None, base_url: str | None, **settings: Any) -> BaseChatMo
         name = name or _only_model(base_url, key)
         return ChatOpenAI(model=name, base_url=base_url, api_key=SecretStr(key), **settings)
     assert name
-    if name.removeprefix("openai:").startswith(("gpt-", "o1", "o3", "o4", "ft:")):
-        return ChatOpenAI(model=name.removeprefix("openai:"), **settings)
-    llm: BaseChatModel = needing("langchain.chat_models", "langchain").init_chat_model(
-        name, **settings
-    )
-    return llm
+    return model_named(name, **settings)
 
 
 def _only_model(base_url: str, key: str) -> str:

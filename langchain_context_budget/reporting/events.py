@@ -12,17 +12,23 @@ from langchain_context_budget.messages.marks import marks_of, ref_of
 from langchain_context_budget.messages.text import one_line, text_of
 from langchain_context_budget.messages.turns import role_of, split_system
 from langchain_context_budget.reporting.plain import counted
-from langchain_context_budget.reporting.threads import Moment
+from langchain_context_budget.reporting.threads import Snapshot
 from langchain_context_budget.storage.formats import check_format
 
-_VERBS = {
-    "media": "shed media from",
-    "tool_results": "stubbed",
-    "turns": "folded",
-    "documents": "shed documents from",
-    "clip": "clipped",
-    "reasoning": "dropped stale reasoning from",
+_WORDING = {
+    "media": "shed media from {}",
+    "tool_results": "stubbed {}",
+    "turns": "folded {}",
+    "documents": "shed documents from {}",
+    "clip": "clipped {}",
+    "excerpt": "cut {} down to excerpts",
+    "reasoning": "dropped stale reasoning from {}",
+    "digest": "shrank the digest",
+    "recall": "recalled earlier text",
+    "restore": "restored what was shed",
 }
+_TITLES = {"recall": "Recall", "restored": "Restore"}
+"""The reasons for records that give text back."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Entry:
 
     @property
     def role(self) -> str:
-        """Who spoke, or `digest`."""
+        """Who spoke; or for a message of ours, `digest`, `bridge` or `recall`."""
         if self.message is None:
             return ""
         return marks_of(self.message).get("role") or role_of(self.message)
@@ -51,8 +57,8 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class StepTaken:
-    """One shedding step, with the messages that it touched as they were before."""
+class LoggedStep:
+    """One step, with the messages that it touched as they were before."""
 
     step: Step
     entries: list[Entry]
@@ -61,15 +67,19 @@ class StepTaken:
         name, documents = self.step["step"], self.step.get("documents")
         if documents:
             return f"shed {counted(len(documents), 'document')}"
-        if name == "digest":
-            return "shrank the digest"
-        noun = "tool result" if name == "tool_results" else "message"
-        return f"{_VERBS.get(name, name)} {counted(len(self.entries), noun)}"
+        touched = counted(len(self.entries), "tool result" if name == "tool_results" else "message")
+        return _WORDING[name].format(touched) if name in _WORDING else f"ran {name} on {touched}"
+
+    @property
+    def effect(self) -> str:
+        """What it did to the size of the prompt."""
+        freed = self.step["freed"]
+        return f"{'adding' if freed < 0 else 'freeing'} {counted(abs(freed), 'token')}"
 
 
 @dataclass(frozen=True)
 class Event:
-    """One compaction.
+    """One record: a compaction, or a time that shed text came back.
 
     Attributes:
         number: Its place in the log, from 1.
@@ -81,18 +91,37 @@ class Event:
     number: int
     record: Compaction
     turn: int | None
-    went: list[StepTaken]
+    went: list[LoggedStep]
     stayed: list[Entry] | None
 
     @property
     def title(self) -> str:
-        """Which compaction it is, and when it came."""
-        return f"Compaction {self.number}" + (f", turn {self.turn:,}" if self.turn else "")
+        """What it is, and when it came."""
+        kind = _TITLES.get(self.record["reason"], "Compaction")
+        return f"{kind} {self.number}" + (f", turn {self.turn:,}" if self.turn else "")
+
+    @property
+    def sheds(self) -> bool:
+        """Whether it is a compaction."""
+        return sheds(self.record)
+
+    @property
+    def recalled(self) -> str:
+        """The text that it added to the turn, if it did and that is known."""
+        added = any(taken.step["step"] == "recall" for taken in self.went)
+        texts = (entry.text for entry in reversed(self.stayed or ()) if entry.role == "recall")
+        return next(texts, "") if added else ""
+
+
+def sheds(record: Compaction) -> bool:
+    """Whether a record is of a compaction, and not only of text that came back."""
+    return record["reason"] not in _TITLES
 
 
 def turns_of(messages: Sequence[BaseMessage]) -> list[int]:
     """The turn that each message belongs to, from 1. Leading system messages have 0."""
-    return [*accumulate(int(role_of(message) in ("user", "assistant")) for message in messages)]
+    starts = (role_of(m) in ("user", "assistant") and "role" not in marks_of(m) for m in messages)
+    return [*accumulate(map(int, starts))]
 
 
 def entries_of(messages: Sequence[BaseMessage]) -> list[Entry]:
@@ -102,17 +131,17 @@ def entries_of(messages: Sequence[BaseMessage]) -> list[Entry]:
 
 
 def events_of(
-    records: Sequence[Compaction], entries: Sequence[Entry], moments: Mapping[str, Moment]
+    records: Sequence[Compaction], entries: Sequence[Entry], snapshots: Mapping[str, Snapshot]
 ) -> list[Event]:
     """Join each record to the conversation.
 
     Args:
         records: The compactions, oldest first.
         entries: As much of the conversation as there is.
-        moments: What the records of rewrites do not say themselves, by their ids.
+        snapshots: What the records of rewrites do not say themselves, by their ids.
     """
     messages = [entry.message for entry in entries if entry.message]
-    moments = {**_moments_in_views(records, messages), **moments}
+    snapshots = {**_snapshots_in_views(records, messages), **snapshots}
     # Messages without ids that say the same share a ref, and go oldest first.
     waiting: dict[str, list[Entry]] = {}
     for entry in reversed(entries):
@@ -135,23 +164,23 @@ def events_of(
     for number, record in enumerate(records, 1):
         check_format(record)
         went = [
-            StepTaken(step, [named(name, folded=step["step"] == "turns") for name in step["ids"]])
+            LoggedStep(step, [named(name, folded=step["step"] == "turns") for name in step["ids"]])
             for step in record["steps"]
         ]
         turn = stayed = None
-        if moment := moments.get(record["id"]):
-            turn = (entries[moment.length - 1].turn or 0) + 1
-            stayed = [entry for entry in map(kept, moment.shown) if entry.role != "bridge"]
+        if snapshot := snapshots.get(record["id"]):
+            turn = (entries[snapshot.length - 1].turn or 0) + 1
+            stayed = [entry for entry in map(kept, snapshot.shown) if entry.role != "bridge"]
         events.append(Event(number, record, turn, went, stayed))
     return events
 
 
-def _moments_in_views(
+def _snapshots_in_views(
     records: Sequence[Compaction], messages: Sequence[BaseMessage]
-) -> dict[str, Moment]:
-    moments: dict[str, Moment] = {}
+) -> dict[str, Snapshot]:
+    snapshots: dict[str, Snapshot] = {}
     if not any(record["view"] for record in records):
-        return moments
+        return snapshots
     system, history = split_system(messages)
     for record in records:
         stored, view = record["view"] or {}, View.of(record)
@@ -162,5 +191,7 @@ def _moments_in_views(
         if end is not None and (not view.cut or view.cut in history):
             pairs = zip(*view.arrange(history), strict=True)
             shown = [message for message, origin in pairs if (origin or 0) <= end]
-            moments[record["id"]] = Moment(len(system) + end + 1, [*view.system(system), *shown])
-    return moments
+            snapshots[record["id"]] = Snapshot(
+                len(system) + end + 1, [*view.system(system), *shown]
+            )
+    return snapshots

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from langchain_context_budget.budget import Budget
+from langchain_context_budget.reporting.events import sheds
 from langchain_context_budget.reporting.log import CompactionLog
 from langchain_context_budget.reporting.losses import Loss
 from langchain_context_budget.reporting.plain import counted
@@ -77,11 +78,17 @@ class Run:
         return max((call.sent or 0 for call in self.calls), default=0)
 
     @property
+    def compactions(self) -> int:
+        """How many times something was shed. The log also has the times that text came back."""
+        return sum(map(sheds, self.log))
+
+    @property
     def verdict(self) -> str:
         """How it ends, bare and budgeted."""
         bare = f"dies at turn {self.dies_at:,} of {self.turns:,}" if self.dies_at else "fits"
         end = f"is refused at turn {self.refused_at:,}" if self.refused_at else "finishes"
-        return f"Bare, it {bare}. Budgeted, it {end}, after {counted(len(self.log), 'compaction')}."
+        after = counted(self.compactions, "compaction")
+        return f"Bare, it {bare}. Budgeted, it {end}, after {after}."
 
     def find(self, text: str) -> Trail:
         """When the model stopped seeing this text, and where it went."""
@@ -94,7 +101,7 @@ class Run:
             **{name: value for name, value in vars(self).items() if name not in nested},
             "bare_peak": self.bare_peak,
             "peak": self.peak,
-            "compactions": len(self.log),
+            "compactions": self.compactions,
             "lost": len(self.lost),
         }
 
@@ -112,7 +119,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Trial:
+class BudgetRuns:
     """All the conversations under one budget."""
 
     label: str
@@ -151,7 +158,7 @@ class Trial:
             "conversations": len(runs),
             "died": self.died,
             "refused": self.refused,
-            "compactions": sum(len(run.log) for run in runs),
+            "compactions": sum(run.compactions for run in runs),
             "needed": sum(run.needed for run in runs),
             "lost": sum(len(run.lost) for run in runs),
             **{

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from langchain_context_budget.reporting.results import Run, Trial
+from langchain_context_budget.reporting.results import BudgetRuns, Run
 
 Table = list[list[str]]
 
@@ -26,13 +26,13 @@ def of_runs(runs: Sequence[Run], labels: Sequence[str], heading: str) -> Table:
     return [[heading, "Turns", "Tokens", "Bare", "Budgeted", *_OUTCOME], *rows]
 
 
-def of_trials(trials: Sequence[Trial]) -> Table:
+def of_budgets(budgets: Sequence[BudgetRuns]) -> Table:
     """A row for each budget, under a row of headings."""
-    if len(trials[0].runs) == 1:
-        return of_runs([t.runs[0] for t in trials], [t.label for t in trials], "Budget")
+    if len(budgets[0].runs) == 1:
+        return of_runs([t.runs[0] for t in budgets], [t.label for t in budgets], "Budget")
     rows = [
         [t.label, f"{t.died:,} of {len(t.runs):,}", f"{t.refused:,}", *_outcome(t.figures())]
-        for t in trials
+        for t in budgets
     ]
     return [["Budget", "Die bare", "Refused", *_OUTCOME], *rows]
 

@@ -15,7 +15,7 @@ from langchain_context_budget.messages.turns import as_messages
 
 
 @dataclass(frozen=True)
-class Moment:
+class Snapshot:
     """A rewrite: how many messages the conversation had by then, and what it left of them."""
 
     length: int
@@ -28,13 +28,13 @@ class Thread:
 
     messages: list[BaseMessage]
     records: list[Compaction]
-    moments: dict[str, Moment]
+    snapshots: dict[str, Snapshot]
 
     @classmethod
     def of(cls, graph: Pregel[Any, Any, Any, Any], config: RunnableConfig) -> Thread:
         """Read it from the graph's checkpoints."""
         messages: list[BaseMessage] = []
-        moments: dict[str, Moment] = {}
+        snapshots: dict[str, Snapshot] = {}
         records: list[Compaction] = []
         known: set[str | None] = set()
         length = 0
@@ -48,8 +48,8 @@ class Thread:
             known.update(message.id for message in shown)
             length = len(shown)
             if records and records[-1]["view"] is None:
-                moments.setdefault(records[-1]["id"], Moment(len(messages), shown))
-        return cls(messages, records, moments)
+                snapshots.setdefault(records[-1]["id"], Snapshot(len(messages), shown))
+        return cls(messages, records, snapshots)
 
 
 State = tuple[list[BaseMessage], list[Compaction]]

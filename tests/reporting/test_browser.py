@@ -76,7 +76,7 @@ def test_the_report_reads_in_light_and_dark_and_on_a_phone(show, turns, words):
 def test_many_conversations_are_a_row_each_which_opens(show):
     result = replay([chat(4 + n % 3 * 8, words=400) for n in range(95)], 3_000, progress=False)
     page = show(result.to_html())
-    assert page.inner_text("h1").startswith(f"{result.trials[0].died} of 95 conversations")
+    assert page.inner_text("h1").startswith(f"{result.budgets[0].died} of 95 conversations")
     rows = page.locator("summary.cb-row")
     assert rows.count() == 95
     assert rows.first.bounding_box()["height"] < 40

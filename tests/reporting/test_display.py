@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -74,15 +75,34 @@ def test_records_load_into_pandas(talk):
 
 def test_the_plot_has_a_panel_for_each_budget():
     result = replay(chat(60), [3_000, Budget(window=2_000, steps=())])
-    panels = result.plot().axes
-    assert [*panels[0].lines[1].get_ydata()] == [call.sent for call in result.runs[0].calls]
-    assert panels[1].lines[-1].get_label().startswith("refused at turn")
+    for html in (result.plot()._repr_html_(), result.plot().to_html()):
+        charts = re.findall("<svg.*?</svg>", html, re.DOTALL)
+        assert [chart in result.to_html() for chart in charts] == [True, True]
+        assert "refused at turn" in charts[1]
 
 
-def test_a_missing_extra_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(ImportError, match="pip install matplotlib"):
-        replay(chat(4), 3_000).plot()
+def test_a_missing_package_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    with pytest.raises(ImportError, match="pip install pandas"):
+        replay(chat(4), 3_000).to_frame()
+
+
+@pytest.mark.parametrize(
+    ("reason", "step", "freed", "words"),
+    [
+        ("recall", "recall", -300, ["Recall 1", "recalled earlier text"]),
+        ("restored", "restore", -900, ["Restore 1", "restored what was shed"]),
+        ("limit", "excerpt", 900, ["Compaction 1", "cut 1 message down to excerpts"]),
+        ("trigger", "drop_{logs}", 40, ["Compaction 1", "ran drop_{logs} on 1 message"]),
+    ],
+)
+def test_each_kind_of_step_is_put_in_words(talk, reason, step, freed, words):
+    steps = [{"step": step, "ids": ["m1"], "freed": freed}]
+    log = CompactionLog([talk[0][0] | {"reason": reason, "steps": steps}])
+    for shown in (repr(log), log._repr_html_()):
+        assert [phrase for phrase in words if phrase not in shown] == []
+    assert f"{'adding' if freed < 0 else 'freeing'} {abs(freed)} tokens" in repr(log)
+    assert [*log.to_frame()[f"freed_{step}"]] == [freed]
 
 
 def test_transcript_text_stays_text():

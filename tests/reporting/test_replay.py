@@ -17,6 +17,7 @@ from langchain_context_budget import (
     replay,
 )
 from langchain_context_budget.reporting import playback
+from langchain_context_budget.reporting.costs import Bill, cost
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.support.recorded import TOOLS, agent, chat
 
@@ -123,14 +124,45 @@ def test_only_the_summarizer_is_called():
     assert "In short." in run.log.records[-1]["digest"]
 
 
-def test_skipping_the_node_far_under_the_trigger_changes_nothing(monkeypatch):
+@pytest.fixture
+def seen(monkeypatch):
+    """The last message of each state that the node is shown."""
     seen, invoke = [], CompactionNode.invoke
-    monkeypatch.setattr(CompactionNode, "invoke", lambda *a: seen.append(1) or invoke(*a))
-    quick = run_of(chat(1_200, words=8), 16_000)
-    assert len(seen) < len(quick.calls) / 2
+
+    def watched(node, state, config):
+        seen.append(state["messages"][-1])
+        return invoke(node, state, config)
+
+    monkeypatch.setattr(CompactionNode, "invoke", watched)
+    return seen
+
+
+def test_skipping_the_node_far_under_the_trigger_changes_nothing(seen, monkeypatch):
+    messages = agent(600, result=lambda step: f"Order {step} is on its way.")
+    quick = run_of(messages, 16_000)
+    assert len(seen) < len(quick.calls) * 0.7
     monkeypatch.setattr(playback, "_LONG", 10_000)
     assert len(quick.log) > 0
-    assert run_of(chat(1_200, words=8), 16_000).calls == quick.calls
+    assert run_of(messages, 16_000).calls == quick.calls
+
+
+def test_once_something_is_shed_the_node_sees_every_user_turn(seen, monkeypatch):
+    monkeypatch.setattr(playback, "_LONG", 0)
+    messages = chat(100)
+    first = run_of(messages, 6_000).log.events[0].turn
+    later = [message["content"] for message in messages[first - 1 :: 2]]
+    assert [message.text for message in seen[-len(later) :]] == later
+    assert len(seen) < 50
+
+
+def test_summaries_are_priced_at_the_summarizers_own_rates():
+    summarizer = ScriptedChatModel(replies=["In short."], model_name="gpt-4.1-mini", window=50_000)
+    paid, free = (run_of(chat(60), 3_000, summarizer=s) for s in (summarizer, "extractive"))
+    unpriced = run_of(chat(60), 3_000, summarizer=ScriptedChatModel(replies=["In short."]))
+    read = sum(map(summarizer.get_num_tokens_from_messages, summarizer.requests))
+    replies = [Bill(call.sent, call.cached, call.reply) for call in paid.calls]
+    assert paid.cost - cost("gpt-4.1", replies) == pytest.approx(read * 0.4 / 1e6, rel=0.05)
+    assert (unpriced.cost, free.cost > 0) == (None, True)
 
 
 def test_repeated_ids_do_not_merge_messages():
