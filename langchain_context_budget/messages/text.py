@@ -33,6 +33,8 @@ _SENTENCE = re.compile(r"\S(?:[^\n.!?。！？]|[.!?](?=\S)){0,400}[.!?。！？
 def text_of(message: BaseMessage) -> str:
     """All that a message says, its tool calls included and its private reasoning left out."""
     calls = [call_text(call) for call in calls_of(message)]
+    if not calls and isinstance(legacy := message.additional_kwargs.get("function_call"), dict):
+        calls = [call_text({"name": legacy.get("name"), "args": legacy.get("arguments")})]
     return "\n".join(filter(None, [content_text(content_of(message)), *calls]))
 
 

@@ -68,10 +68,25 @@ def computer_turn(n, content):
 
 
 @entry_points
-def test_a_shed_screenshot_is_still_an_image(serve, start):
-    image = [{"type": "input_image", "image_url": screenshot(1_400)}]
+@pytest.mark.parametrize("form", ["block", "string"])
+def test_a_shed_screenshot_is_still_an_image(serve, start, form):
+    url = screenshot(1_400)
+    image = url if form == "string" else [{"type": "input_image", "image_url": url}]
     body, done = sent(serve(OpenAIResponses, 1_500), start, *computer_turn(0, image))
     assert done == ["clip"] and len(body["input"][-1]["output"]["image_url"]) < 1_000
+
+
+@entry_points
+def test_a_limit_on_images_sheds_images_by_name_and_leaves_other_files(serve, start):
+    pdf = {"type": "file", "base64": "JVBERg==", "mime_type": "application/pdf"}
+    shots = [{"type": "image", "url": f"https://example.com/{n}.png"} for n in range(101)]
+    said = [[pdf, "Read."], shots[:60], shots[60:], "Which is best?"]
+    messages = [m for content in said for m in (AIMessage("Yes?"), HumanMessage(content))]
+    model = {"model": "claude-haiku-4-5"}
+    body, done = sent(serve(Anthropic, 200_000), start, *messages, model=model)
+    assert done == ["media"] and body["messages"][2]["content"][0]["type"] == "document"
+    assert body["messages"][4]["content"][0]["text"] == "[Media shed: image 0.png]"
+    assert body["messages"][6]["content"][-1]["type"] == "image"
 
 
 @entry_points
@@ -94,6 +109,19 @@ def test_a_malformed_call_is_clipped_where_its_content_repeats_it(serve, start):
     result = ToolMessage("Not JSON.", tool_call_id="c")
     body, _ = sent(serve(OpenAIResponses, WINDOW), start, call, result)
     assert "characters clipped" in body["input"][1]["arguments"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "block"),
+    [
+        (Anthropic, {"type": "web_search_tool_result", "tool_use_id": "s1", "content": []}),
+        (OpenAIResponses, {"type": "clock_call_output", "call_id": "s1", "output": "Noon."}),
+    ],
+)
+def test_the_servers_refuse_a_server_tools_result_without_its_call(serve, kind, block):
+    reply = AIMessage([block, {"type": "text", "text": "Found."}])
+    with pytest.raises(Exception, match=r"no such call|No call"):
+        serve(kind).model().invoke([HumanMessage(TASK), reply, HumanMessage("And?")])
 
 
 def search_results(count, words):

@@ -95,7 +95,8 @@ def results_beside_words(draft: Draft) -> set[int]:
 def _without_excess_media(draft: Draft, positions: Sequence[int], goal: int) -> Shed:
     """Shed the oldest media, as far as clipping all the text would not reach `goal`."""
     media = [one for one in media_in(draft, positions) if one.attachment.kind != "text"]
-    words = draft.cost(positions) - sum(map(draft.estimate.media, positions))
+    written = [at for at in positions if not is_screenshot(draft.messages[at])]
+    words = draft.cost(written) - sum(map(draft.estimate.media, written))
     most = goal + words - len(positions) * _LEAST_TOKENS_A_MESSAGE
 
     def enough(count: int) -> bool:
