@@ -122,8 +122,8 @@ def _start(sessions: list[_Rollout], header: dict[str, Any]) -> None:
     if any(message.type != "system" for message in sessions[-1].messages):
         sessions.append(_Rollout())
     # Plain `instructions` are the user's, which the first message repeats.
-    if base := header.get("base_instructions"):
-        sessions[-1].instruct(content_text(base))
+    base = header.get("base_instructions") or ""
+    sessions[-1].instruct(base if isinstance(base, str) else content_text(base["text"] or ""))
 
 
 def _resume(session: _Rollout, place: str, compacted: dict[str, Any]) -> None:

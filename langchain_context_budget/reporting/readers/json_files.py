@@ -9,12 +9,12 @@ import sys
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from compression import zstd
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO
+lazy from compression import zstd  # Python can be built without it.
 
 from langchain_context_budget.reporting.readers.saved import (
     DECODER,
@@ -28,8 +28,7 @@ from langchain_context_budget.reporting.readers.saved import (
 MAX_BYTES = 512 * 2**20
 """The largest file once it is decompressed, and the most that is read from one archive."""
 
-_COMPRESSIONS = ((b"\x1f\x8b", "gzip", gzip.open), (b"\x28\xb5\x2f\xfd", "zstd", zstd.open))
-_DAMAGE = (gzip.BadGzipFile, zipfile.BadZipFile, zstd.ZstdError, zlib.error, EOFError)
+_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _JSON_NAME = re.compile(r"(?i)\.(?:json|jsonl|ndjson|traj)(?:\.gz|\.zst)?$")
 _HIDDEN = re.compile(r"(?:^|/)\.[^./]")
 _CHATGPT_CONVERSATIONS = re.compile(r"(?:^|/)conversations(?:-\d+)?\.json$")
@@ -53,21 +52,16 @@ class JsonFile:
         raise NoConversationError("line 1: it is empty")
 
     def _text(self) -> str:
-        packing = "zip"
         try:
             with self.open() as file:
                 data = file.read(MAX_BYTES + 1)
-            for magic, name, unpack in _COMPRESSIONS:
-                if data.startswith(magic) and len(data) <= MAX_BYTES:
-                    packing = name
-                    data = unpack(io.BytesIO(data)).read(MAX_BYTES + 1)
-        except _DAMAGE as error:
-            raise TranscriptError(f"its {packing} data is damaged ({error})") from None
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+            raise TranscriptError(f"its zip data is damaged ({error})") from None
         except OSError as error:
             raise TranscriptError(error.strerror or error) from None
         except RuntimeError as error:  # How `zipfile` refuses a password or a rare compression.
             raise TranscriptError(error) from None
-        if len(data) > MAX_BYTES:
+        if len(data) > MAX_BYTES or len(data := _decompressed(data)) > MAX_BYTES:
             raise TranscriptError(_too_large())
         try:
             return data.decode("utf-8-sig")
@@ -96,6 +90,20 @@ def files_in(path: str) -> Iterator[JsonFile]:
         raise TranscriptError(f"{path}: its zip data is damaged ({error})") from None
     except OSError as error:
         raise TranscriptError(f"{error.filename or path}: {error.strerror}") from None
+
+
+def _decompressed(data: bytes) -> bytes:
+    if data.startswith(_GZIP):
+        try:
+            return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
+        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+            raise TranscriptError(f"its gzip data is damaged ({error})") from None
+    if data.startswith(_ZSTD):
+        try:
+            return zstd.ZstdFile(io.BytesIO(data)).read(MAX_BYTES + 1)
+        except (zstd.ZstdError, EOFError) as error:
+            raise TranscriptError(f"its zstd data is damaged ({error})") from None
+    return data
 
 
 def _binary(path: str | Path) -> IO[bytes]:

@@ -17,11 +17,15 @@ from langchain_context_budget.reporting.readers.saved import (
 
 _MISSING = "it holds Langfuse records, but no generation has an input; export the observations too"
 _TRACE_KEYS = ("projectId", "project_id", "htmlPath", "html_path", "bookmarked")
+_DEFINITIONS = (
+    *({"type", "function"}, {"name", "parameters"}, {"name", "input_schema"}),
+    *({"toolSpec"}, {"function_declarations"}),
+)
 
 
 def is_record(value: dict[str, Any]) -> bool:
-    """Whether an object is an observation, a trace, or a session with its traces."""
-    return _is_observation(value) or _is_trace(value) or _is_session(value)
+    """Whether an object is an observation or a trace."""
+    return _is_observation(value) or _is_trace(value)
 
 
 def read(records: Sequence[Saved]) -> Iterator[Transcript]:
@@ -42,10 +46,6 @@ def _is_trace(value: dict[str, Any]) -> bool:
     return observed or ("timestamp" in trace and not trace.keys().isdisjoint(_TRACE_KEYS))
 
 
-def _is_session(value: dict[str, Any]) -> bool:
-    return isinstance(value.get("traces"), list) and "messages" not in value
-
-
 def _calls(records: Sequence[Saved], trace: TracedCall | None) -> Iterator[TracedCall]:
     for place, record in records:
         with reading(place):
@@ -54,8 +54,6 @@ def _calls(records: Sequence[Saved], trace: TracedCall | None) -> Iterator[Trace
             if trace or _is_observation(record):
                 if record["type"].strip().upper() == "GENERATION":
                     yield _generation(_call(place, record, trace))
-            elif _is_session(record):
-                yield from _calls(numbered(place, "trace", record["traces"]), None)
             elif _is_trace(record):
                 # A download lists the observations twice, with their content only at the top.
                 fields = {**(record.get("trace") or {}), **record}
@@ -90,7 +88,5 @@ def _generation(call: TracedCall) -> TracedCall:
 def _is_definition(message: Any) -> bool:
     match message:
         case {"role": "tool", "content": dict(tool), **rest} if not rest:
-            return isinstance(tool.get("function"), dict) or not tool.keys().isdisjoint(
-                ("input_schema", "parameters", "toolSpec", "function_declarations")
-            )
+            return any(tool.keys() >= keys for keys in _DEFINITIONS)
     return False

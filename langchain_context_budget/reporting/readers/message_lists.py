@@ -18,7 +18,10 @@ from langchain_context_budget.reporting.readers.saved import (
 )
 
 _LISTS = ("messages", "input", "conversation", "conversations", "history", "chat_history")
-_OTHER_LISTS = ("contents", "items", "traj", "attempts", "trajectory", "data", "runs", "spans")
+_OTHER_LISTS = (
+    *("contents", "items", "traj", "attempts", "trajectory"),
+    *("data", "runs", "spans", "traces"),
+)
 """Keys that may mean something else, so they are tried last."""
 
 _ENVELOPES = ("values", "channel_values", "request", "body")

@@ -30,7 +30,10 @@ from langchain_context_budget.reporting.readers.saved import (
     reading,
 )
 
-_MESSAGES_AS_TEXT = re.compile(r'\s*\[?\s*\{\s*"(?:role|parts|content|contents|messages|model|lc)"')
+_MESSAGES_AS_TEXT = re.compile(
+    r'\s*(?:\[\s*\{\s*"(?:role|parts|content|lc)"'
+    r'|\{\s*(?:"model"[^,]{0,100},\s*)?"(?:role|messages|contents|config)")'
+)
 _NUMBER = re.compile(r"[\d.]+")
 
 
@@ -153,20 +156,28 @@ def _continued(keys: Sequence[_Keys], ends: _Ends) -> tuple[_Stitched, int, int]
 def _is_chat(call: TracedCall) -> bool:
     """Whether a chain or an agent was given text or messages, or returned messages."""
     request, response = parsed(call.request), parsed(call.response)
-    lists = (opened(value)[1] or () for value in (request, response))
+    lists = (_unbatched(opened(value)[1] or ()) for value in (request, response))
     return isinstance(request, str) or any(has_role(item) for items in lists for item in items)
 
 
 def _read(call: TracedCall) -> _Turn:
     with reading(call.place):
         reply = _reply(f"{call.place}, output", call.response)
-        # A graph returns its whole state, of which its input was only the last message.
-        whole = call.outer and any(message.type == "human" for message in reply)
-        request = Transcript("", reply) if whole else _request(f"{call.place}, input", call.request)
+        if call.outer and any(message.type == "human" for message in reply):
+            # A graph returns its whole state, of which its input was only the last message.
+            request, reply = Transcript("", reply[:-1]), reply[-1:]
+        else:
+            request = _request(f"{call.place}, input", call.request)
         system = leading_system(request.messages)
         sent = request.messages[len(system) :]
         tools = request.tools or tools_in(call.tools)
-        return _Turn(_instant(call.started), call, system, sent, () if whole else reply, tools)
+        return _Turn(_instant(call.started), call, system, sent, reply, tools)
+
+
+def _unbatched(items: Sequence[Any]) -> Sequence[Any]:
+    """LangChain traces a request as a batch of one."""
+    batched = len(items) == 1 and isinstance(items[0], list) and not is_message(items[0])
+    return items[0] if batched else items
 
 
 def _request(place: str, saved: Any) -> Transcript:
@@ -178,9 +189,7 @@ def _request(place: str, saved: Any) -> Transcript:
         items = [value] if has_role(value) else [p for p in prompts if isinstance(p, str | dict)]
         if not items:
             raise ValueError(f"its input is {described(value)}, which holds no messages")
-    if len(items) == 1 and isinstance(items[0], list) and not is_message(items[0]):
-        items = items[0]  # LangChain traces a batch of one.
-    messages = ({"role": "user", "content": i} if isinstance(i, str) else i for i in items)
+    messages = (("user", item) if isinstance(item, str) else item for item in _unbatched(items))
     return transcript_of(Saved(place, fields), numbered(place, "message", messages))
 
 
@@ -217,5 +226,8 @@ def _decoded(saved: Any, side: str) -> Any:
 def _instant(started: Any) -> float:
     if not isinstance(started, str | datetime) or _NUMBER.fullmatch(str(started)):
         return float(started or 0)
-    moment = datetime.fromisoformat(str(started).strip())
+    try:
+        moment = datetime.fromisoformat(str(started).strip())
+    except ValueError:
+        raise ValueError(f"its start time is {described(started)}, not an ISO 8601 date") from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -35,10 +35,12 @@ _AGENT_WORK = ("invoke_agent", "invoke_workflow", "create_agent", "execute_tool"
 
 
 def is_record(value: dict[str, Any]) -> bool:
-    """Whether an object is a span, or an OTLP batch of them."""
+    """Whether an object is a span, or a batch of them."""
     if "messages" in value or "role" in value:
         return False
     if any(isinstance(value.get(key), list) for key in _BATCHES):
+        return True
+    if value.keys() >= {"traceID", "spans"}:  # Jaeger's trace.
         return True
     context = value.get("context")
     ids = context if isinstance(context, dict) else value
@@ -90,7 +92,8 @@ def _call(place: str, span: dict[str, Any]) -> TracedCall:
         trace=first_of(span, "traceId", "trace_id", "traceID") or _get(span, "context.trace_id"),
         session=_get(gen_ai, "conversation.id") or _get(attributes, "session.id"),
         tools=tools,
-        outer=_get(gen_ai, "operation.name") in _AGENT_WORK,
+        outer=_get(gen_ai, "operation.name") in _AGENT_WORK
+        or _get(attributes, "openinference.span.kind") in ("CHAIN", "AGENT"),
     )
 
 
