@@ -1,196 +1,205 @@
-"""Learn a provider's tokenizer from the usage that it reports.
+"""Correct one conversation's counts by the input tokens that its provider reports.
 
-A prompt costs the dot product of its make-up and the provider's weights, and each reported figure
-is a noisy measurement of that. A Kalman filter keeps the weights and their covariance, so the
-margin stays wide for each kind of content until the provider has been seen to count it.
+A reported figure is the anchor for the exact prompt that it measured, so a request that extends
+that prompt has only its new messages estimated. Estimates are scaled by the ratio of that
+figure to our own count.
 """
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import hypot, sqrt
-from operator import mul
+from typing import NamedTuple
 
-from langchain_context_budget.metering.counters import Counter
-from langchain_context_budget.metering.families import Family
-from langchain_context_budget.metering.kinds import FACE_VALUE, NOTHING, Kinds
+from langchain_context_budget.metering import usage
+from langchain_context_budget.metering.kinds import NOTHING, Kinds
+from langchain_context_budget.metering.margins import Uncertainty
 
-Matrix = tuple[Kinds, ...]
+_LEAST_RATIO, _MOST_RATIO = 0.6, 4.5
+_ENOUGH = 300
+"""Tokens of text that say something of a tokenizer. Less is mostly the chat template."""
 
-# Standard deviations of the weights before any usage is seen, by how well we know the tokenizer.
-_OPAQUE = Kinds(framing=0.05, requests=4, images=0.03, media=0.3, reasoning=0.3)
-_OWN = _OPAQUE._replace(tokens=0.004, schema=0.03, messages=0.2, calls=2)
-_OWN_BUT_TEMPLATE = _OWN._replace(schema=0.12, requests=12, messages=1, calls=6, images=0.3)
-_MEASURED = _OPAQUE._replace(
-    tokens=0.033, rare=0.2, digits=0.1, symbols=0.04, cjk=0.06, foreign=0.05,
-    schema=0.08, messages=1, calls=5,
-)  # fmt: skip
-_UNKNOWN = Kinds(
-    tokens=0.035, rare=0.4, digits=0.26, symbols=0.08, cjk=0.2, foreign=0.17, schema=0.12,
-    framing=0.3, requests=25, messages=2, calls=10, images=0.3, media=0.3, reasoning=0.4,
-)  # fmt: skip
-_FAR_OFF = Kinds(
-    tokens=0.3, digits=0.2, cjk=0.2, foreign=0.2, schema=0.3, requests=50, messages=5, calls=15
-)
-# One deviation towards a gateway that has no tokenizer, and divides the length by four.
-_BY_LENGTH = Kinds(tokens=-1, characters=0.25).times(0.2)
-
-# How much two texts of the same make-up differ in cost, even when the weights are known.
-_SCATTER = Kinds(tokens=0.002, schema=0.02, calls=1, images=0.02, media=0.1, reasoning=0.15)
-_ESTIMATE_SCATTER = Kinds(tokens=0.042, digits=0.03, symbols=0.04, cjk=0.05, foreign=0.02)
-_BORROWED_SCATTER = 0.015
-_DIFFERENCE_SCATTER = 0.25
-_LEAST_SCATTER = 2.0
-
-# What a small local model may add to a count made for the famous name that it answers to.
-_IMPOSTOR = Kinds(digits=0.6, cjk=0.6, foreign=0.5, schema=0.6)
-_IMPOSTOR_PROSE = Kinds(tokens=0.08, rare=1.2, symbols=0.1, messages=1, requests=20)
-_MOST_FOR_PROSE = 200
-_CONVINCING = 300
-
-_DOUBT_SIGMAS, _NOISE_SIGMAS, _SURPRISE = 2.5, 3.0, 3.0
-_AFFORDABLE, _AFFORDABLE_SHARE = 1_500, 0.1
-_SLACK, _SLACK_SHARE = 24, 0.01
+_INFLATED = 1.3
 _AGREEMENT = 0.03
+# Truncation needs a window to truncate to. Figures this small come from test doubles.
+_SMALLEST_WINDOW = 128
+_SMALLEST_LOSS = 150
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """One request, as we count it.
+
+    Attributes:
+        head: The hash of its system messages and keywords.
+        chain: The hash of its other messages.
+        kinds: Its make-up.
+        newest: That of the latest reply and what follows it, which the last request did not hold.
+        hosted: Whether it offers tools that the provider runs itself.
+        anchored: Whether it extends the prompt that was measured last.
+    """
+
+    head: str
+    chain: str
+    kinds: Kinds
+    newest: Kinds
+    hosted: bool
+    anchored: bool
+
+
+class Measured(NamedTuple):
+    """A prompt, and the provider's count of it."""
+
+    prompt: Prompt
+    tokens: int
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """What is believed about one provider's count. Learning gives a new one.
+    """What the reported figures of one conversation have shown. Each figure gives a new one.
 
     Attributes:
-        weights: The best estimate of each weight.
-        covariance: The uncertainty in them.
-        scatter: The error that remains in each unit of content.
-        predictable: Whether we have the model's tokenizer, and no figure has surprised us.
-        unproven: How much of each kind is still to be seen before the model's name is believed.
+        usual: The weights of the model's family.
+        uncertainty: What may be wrong with those.
+        latest: The last figure that was believed.
+        smallest: The one for the smallest prompt, which shows best what we are not shown.
+        shortfall: How far `latest` was under what we expected, as a share of it.
+        doubted: The last figure, if it was too high to be believed by itself.
+        overstated: The last figure that was far higher than expected, believed or not.
     """
 
-    weights: Kinds
-    covariance: Matrix
-    scatter: Kinds
-    predictable: bool
-    unproven: Kinds | None = None
-
-    @classmethod
-    def initial(cls, family: Family, counter: Counter, *, vouched: bool) -> Calibration:
-        """The belief before any call. `vouched` says that the model is what its name says."""
-        certain = (NOTHING,) * len(NOTHING)
-        if counter.source:
-            doubt = _OWN if family.tokenizer == "own" else _OWN_BUT_TEMPLATE
-            return cls(FACE_VALUE, _widened(certain, doubt), _SCATTER, predictable=True)
-        own = family.tokenizer == "own"
-        scatter = _SCATTER if counter.encode else _SCATTER.plus(_ESTIMATE_SCATTER)
-        if not own:
-            scatter = scatter._replace(tokens=hypot(scatter.tokens, _BORROWED_SCATTER))
-        if family.tokenizer == "unknown":
-            return cls(family.weights, _opened(certain), scatter, predictable=False)
-        covariance = _widened(certain, _OWN if own else _MEASURED)
-        # Only OpenAI's schemas are much shorter than the JSON that an impostor would count.
-        unproven = Kinds._make([_CONVINCING] * len(NOTHING))._replace(schema=_CONVINCING * own)
-        predictable = own and counter.encode is not None
-        return cls(family.weights, covariance, scatter, predictable, None if vouched else unproven)
-
-    def margin(self, new: Kinds, tokens: float) -> float:
-        """How far a prompt may exceed its estimate of `tokens`, when `new` was not measured."""
-        # A request refused for doubt alone is never sent, and so never removes the doubt.
-        affordable = max(_AFFORDABLE, _AFFORDABLE_SHARE * new.dot(self.weights))
-        doubt = min(_DOUBT_SIGMAS * sqrt(self._variance(new)), affordable)
-        # Errors have longer tails than the filter assumes, and a little room for them is cheap.
-        slack = 0 if self.predictable else _SLACK + _SLACK_SHARE * tokens
-        return hypot(doubt, _NOISE_SIGMAS * self._noise(new)) + self._allowance(new) + slack
-
-    def explains(self, kinds: Kinds, tokens: float) -> bool:
-        """Whether `kinds` could well cost this much."""
-        spread = sqrt(self._variance(kinds) + self._noise(kinds) ** 2)
-        return abs(tokens - kinds.dot(self.weights)) <= _SURPRISE * spread
-
-    def counts_as_we_do(self, kinds: Kinds) -> bool:
-        """Whether the provider's count of this text is our own, whatever framing it adds."""
-        text = Kinds(*kinds[: Kinds._fields.index("schema")])
-        return abs(text.dot(self.weights) - text.tokens) <= _AGREEMENT * text.tokens
-
-    def taught(self, kinds: Kinds, tokens: float, *, certain: bool = False) -> Calibration:
-        """The belief after learning that `kinds` cost `tokens`.
-
-        Args:
-            kinds: A whole prompt, or what was added to one.
-            tokens: What the provider counted for it.
-            certain: Whether the figure is known to hold nothing but `kinds`.
-        """
-        belief, noise = self, self._noise(kinds)
-        cost = kinds.dot(self.weights)
-        error = tokens - cost
-        if not belief.explains(kinds, tokens):
-            # What was learned, or the model's name, has misled us: be as open as to a stranger.
-            belief = Calibration(self.weights, _opened(self.covariance), self.scatter, False)
-            if not belief.explains(kinds, tokens):
-                belief = replace(belief, covariance=_widened(belief.covariance, _FAR_OFF))
-            if not belief.explains(kinds, tokens):
-                # A whole prompt may hold a part that we were not shown; its growth does not.
-                telling = not kinds.requests and cost > max(_CONVINCING, abs(error) / 2)
-                if cost > 0 and (certain or telling):
-                    belief = belief._stretched(kinds, error)
-                else:
-                    noise = abs(error)
-        gains = [kinds.dot(row) for row in belief.covariance]
-        total = kinds.dot(gains) + noise**2
-        return replace(
-            belief,
-            weights=belief.weights.plus([gain * error / total for gain in gains]),
-            covariance=_plus_outer(belief.covariance, gains, -1 / total),
-            unproven=belief.unproven and belief.unproven.minus(kinds),
-        )
-
-    def _stretched(self, kinds: Kinds, error: float) -> Calibration:
-        """Allow for this error in the weights of the kinds that make up most of the cost."""
-        costs = list(map(mul, kinds, self.weights))
-        scale = (error / hypot(*costs) ** 2) ** 2
-        direction = list(map(mul, costs, self.weights))
-        return replace(self, covariance=_plus_outer(self.covariance, direction, scale))
-
-    def _variance(self, kinds: Kinds) -> float:
-        rows = zip(kinds, self.covariance, strict=True)
-        return max(
-            sum([amount * sum(map(mul, kinds, row)) for amount, row in rows if amount]),
-            0,
-        )
-
-    def _noise(self, kinds: Kinds) -> float:
-        return hypot(_LEAST_SCATTER, *map(mul, kinds, self._unit_noise))
+    usual: Kinds
+    uncertainty: Uncertainty
+    latest: Measured | None = None
+    smallest: Measured | None = None
+    shortfall: float = 0
+    doubted: Measured | None = None
+    overstated: int = 0
 
     @cached_property
-    def _unit_noise(self) -> list[float]:
-        """The further a tokenizer is from ours, the less a text's make-up says of its cost."""
-        differences = self.weights.minus(FACE_VALUE).times(_DIFFERENCE_SCATTER)
-        # The weights of tokens and of characters trade off, so only their net effect counts.
-        # It applies to all text alike, and so varies much less than the others.
-        net = (differences.tokens + 4 * differences.characters) / 3
-        return list(map(hypot, self.scatter, differences._replace(tokens=net, characters=0)))
+    def weights(self) -> Kinds:
+        """What each kind of content costs in this conversation."""
+        if not self.latest or not self.smallest:
+            return self.usual
+        first, last, per_message = self.smallest, self.latest, 0.0
+        growth = last.prompt.kinds.minus(first.prompt.kinds)
+        extra = self._excess(last) - self._excess(first)
+        # No tokenizer adds this much. Reasoning that we cannot see does, with every reply.
+        if growth.messages > 0 and extra > _MOST_RATIO * max(growth.dot(self.usual), _ENOUGH / 2):
+            last, per_message = first, extra / growth.messages
+        # Nor this much to the smallest prompt: that is a part which we are not shown.
+        hidden = first.tokens > _MOST_RATIO * first.prompt.kinds.dot(self.usual)
+        excess = self._excess(last) - hidden * self._excess(first)
+        # A short prompt says little of its text, and so does one that is mostly media.
+        text, other = self._split(last.prompt.kinds)
+        ratio = 1 + excess * text / (text**2 + (2 * other) ** 2 + (_ENOUGH / 2) ** 2)
+        usual, ratio = self.usual, min(max(ratio, _LEAST_RATIO), _MOST_RATIO)
+        return usual.times(ratio)._replace(
+            messages=per_message, images=usual.images, media=usual.media, reasoning=usual.reasoning
+        )
 
-    def _allowance(self, kinds: Kinds) -> float:
-        if self.unproven is None:
-            return 0
-        pairs = zip(kinds, self.unproven, strict=True)
-        unseen = [amount if amount > 0 and left > 0 else 0 for amount, left in pairs]
-        prose = min(_IMPOSTOR_PROSE.dot(unseen), _MOST_FOR_PROSE)
-        return min(prose + _IMPOSTOR.dot(unseen), _AFFORDABLE)
+    @cached_property
+    def agrees(self) -> bool:
+        """Whether the provider seems to count text as we do, whatever framing it adds."""
+        return abs(self.weights.tokens / self.usual.tokens - 1) <= _AGREEMENT
 
+    def predict(self, prompt: Prompt) -> tuple[float, float]:
+        """The best estimate of a prompt, and its margin."""
+        known, new = self._known_part(prompt)
+        new_tokens = new.dot(self.weights)
+        tokens = max(known + new_tokens, usage.least(prompt.kinds))
+        uncertainty = self.uncertainty if self._as_expected else self.uncertainty.disproved()
+        margin = uncertainty.margin(new, self._unlike(new), new_tokens, tokens)
+        # One low figure frees no room until the next one bears it out.
+        return tokens, margin + self.shortfall * tokens
 
-def _opened(covariance: Matrix) -> Matrix:
-    """Make room for any tokenizer."""
-    return _plus_outer(_widened(covariance, _UNKNOWN), list(_BY_LENGTH), 1)
+    def is_truncated(self, prompt: Prompt, reported: int) -> bool:
+        """Whether a figure is so low that the provider must have dropped part of the prompt."""
+        # Some servers report only what their cache did not hold.
+        newest = prompt.newest.dot(self.weights)
+        uncached = usage.least(prompt.newest) <= reported <= _INFLATED * newest + 50
+        low = _SMALLEST_WINDOW <= reported <= self._least(prompt, reported) - _SMALLEST_LOSS
+        return low and not uncached and reported != self.overstated
 
+    def after(self, prompt: Prompt, reported: int, window: float) -> Calibration:
+        """The calibration after a reply that reported this many input tokens."""
+        blank = Calibration(self.usual, self.uncertainty, overstated=self.overstated)
+        if reported == self.overstated:  # A test double reports one figure for every prompt.
+            same = self.latest and self.latest.prompt.kinds == prompt.kinds
+            return self if same else blank
+        if self._was_too_high(prompt, reported):
+            return blank.measured(prompt, reported)
+        if reported < self._least(prompt, reported):
+            return self
+        known, new = self._known_part(prompt)
+        expected = known + new.dot(self.weights)
+        if reported <= _INFLATED * expected:
+            tokens, margin = self.predict(prompt)
+            shortfall = max((tokens - margin) / reported - 1, 0)
+            return replace(self.measured(prompt, reported), shortfall=shortfall)
+        noted = replace(self, overstated=reported)
+        if prompt.hosted:
+            return noted
+        if reported <= max(known + usage.most(new), expected + usage.most(NOTHING)):
+            return noted.measured(prompt, reported)
+        # An excess that stays is something that we are not shown. One that goes was other work.
+        figure = Measured(prompt, reported)
+        first = self.doubted
+        if first and 0.9 * self._excess(first) <= min(self._excess(figure), window / 2):
+            return noted.measured(*first).measured(*figure)
+        return replace(noted, doubted=figure)
 
-def _widened(covariance: Matrix, doubt: Kinds) -> Matrix:
-    """Raise each weight's variance to at least what `doubt` says."""
-    return tuple(
-        row._replace(**{name: max(row[at], doubt[at] ** 2)})
-        for at, (name, row) in enumerate(zip(Kinds._fields, covariance, strict=True))
-    )
+    def measured(self, prompt: Prompt, tokens: int) -> Calibration:
+        """The calibration that takes `tokens` as the size of a prompt."""
+        latest, smallest = Measured(prompt, tokens), self.smallest
+        if not smallest or prompt.kinds.tokens <= smallest.prompt.kinds.tokens:
+            smallest = latest
+        return replace(self, latest=latest, smallest=smallest, shortfall=0, doubted=None)
 
+    def _known_part(self, prompt: Prompt) -> tuple[float, Kinds]:
+        """The tokens of a prompt that need no estimate, and the make-up of the rest."""
+        if self.latest and prompt.anchored:
+            return self.latest.tokens, prompt.kinds.minus(self.latest.prompt.kinds)
+        if not self.smallest:
+            return 0, prompt.kinds
+        # What we are not shown is in every request, unless it was in media that have since gone.
+        kinds = self.smallest.prompt.kinds
+        hidden = max(self.smallest.tokens - kinds.dot(self.weights), 0)
+        return hidden * (self._split(prompt.kinds)[1] >= self._split(kinds)[1]), prompt.kinds
 
-def _plus_outer(matrix: Matrix, vector: list[float], scale: float) -> Matrix:
-    return tuple(
-        row.plus([scale * own * other for other in vector]) if own else row
-        for row, own in zip(matrix, vector, strict=True)
-    )
+    def _unlike(self, new: Kinds) -> Kinds:
+        """What is left of `new` without as much text of the measured mix as the ratio holds for."""
+        if not self.latest:
+            return new
+        seen = self.latest.prompt.kinds
+        share = min(new.tokens / max(seen.tokens, 1), seen.tokens / _ENOUGH)
+        if self.uncertainty.exact and self._as_expected:  # Each kind seen is as we count it.
+            return Kinds._make(a * (b < _ENOUGH) for a, b in zip(new, seen, strict=True))
+        return new.minus(seen._replace(images=0, media=0, reasoning=0).times(share))
+
+    @cached_property
+    def _as_expected(self) -> bool:
+        latest = self.latest
+        return not latest or self.uncertainty.explains(latest.prompt.kinds, self._excess(latest))
+
+    def _least(self, prompt: Prompt, reported: int) -> float:
+        """The fewest tokens that a provider which read the whole prompt could report."""
+        least = usage.least(prompt.kinds)
+        if not self.latest or not prompt.anchored or self._was_too_high(prompt, reported):
+            return least
+        # It may have stopped reading earlier reasoning, of which we have only a rough measure.
+        kinds = self.latest.prompt.kinds
+        unread = 2 * kinds.reasoning + self.weights.messages * kinds.messages
+        return max(least, self.latest.tokens - unread + usage.least(prompt.kinds.minus(kinds)))
+
+    def _was_too_high(self, prompt: Prompt, reported: int) -> bool:
+        """Whether a figure near our own count shows that it was the last one that was wrong."""
+        if not self.latest or not prompt.anchored:
+            return False
+        return 0.9 * prompt.kinds.dot(self.usual) <= reported < 0.8 * self.latest.tokens
+
+    def _excess(self, figure: Measured) -> float:
+        return figure.tokens - figure.prompt.kinds.dot(self.usual)
+
+    def _split(self, kinds: Kinds) -> tuple[float, float]:
+        """Our own count of the text, and that of media and reasoning."""
+        other = kinds.images + kinds.media + kinds.reasoning
+        return kinds.dot(self.usual) - other, other

@@ -1,8 +1,6 @@
-"""What a request costs in one model's tokens, corrected by what the provider reports.
+"""What a request costs in one model's tokens, corrected by what the provider reports."""
 
-A reported figure anchors the exact prefix that it measured, and only what follows is estimated.
-"""
-
+import copy
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -17,14 +15,15 @@ from langchain_context_budget import internals
 from langchain_context_budget.budget import Tokenizer
 from langchain_context_budget.messages.history import History, hash_of, key_of
 from langchain_context_budget.metering import usage
-from langchain_context_budget.metering.anchors import Anchors, Prompt
-from langchain_context_budget.metering.calibration import Calibration
+from langchain_context_budget.metering.calibration import Calibration, Prompt
+from langchain_context_budget.metering.conversations import Conversations, Place
 from langchain_context_budget.metering.counters import Counter, counter_from, counter_named
 from langchain_context_budget.metering.families import PLAIN, UNKNOWN, Api, Family, family_of
-from langchain_context_budget.metering.kinds import Kinds
-from langchain_context_budget.metering.ledger import EMPTY, Row, ledger_for
+from langchain_context_budget.metering.kinds import NOTHING, Kinds
 from langchain_context_budget.metering.limits import model_name
+from langchain_context_budget.metering.margins import uncertainty_of
 from langchain_context_budget.metering.servers import endpoint_of, is_ollama
+from langchain_context_budget.metering.totals import EMPTY, Row, prices_for
 
 _VENDORS = re.compile(r"https://[^/]+\.(?:openai|anthropic|azure|amazonaws|googleapis)\.com(?:/|$)")
 _SETTINGS = (
@@ -51,9 +50,10 @@ class Estimate:
         images: The number of images.
         counted_with: The vocabulary or tokenizer, or that there was none.
         exact: Whether that is the model's own tokenizer.
-        request: What `Meter.commit` needs to know. It holds no text.
-        rows: The ledger of the other messages.
-        weights: What the provider was believed to charge for each kind of content.
+        request: Its make-up. Like the rest of an estimate, it holds no text.
+        rows: The price of each of the other messages, with running totals.
+        calibration: What the conversation's earlier replies had shown.
+        place: Where the conversation stands, so that its next request can be recognized.
     """
 
     tokens: int
@@ -66,18 +66,22 @@ class Estimate:
     exact: bool
     request: Prompt = field(repr=False, compare=False)
     rows: list[Row] = field(repr=False, compare=False)
-    weights: Kinds = field(repr=False, compare=False)
+    calibration: Calibration = field(repr=False, compare=False)
+    place: Place = field(repr=False, compare=False)
 
     def cost(self, at: int) -> int:
         """The cost of one of those messages. The parts need not add up to `tokens` exactly."""
         last, kinds = self.rows[-1], self.rows[at].price.kinds
         if at < last.start:
             return 0
-        return _cost(kinds._replace(reasoning=0) if at < last.turn else kinds, self.weights)
+        kinds = kinds._replace(reasoning=0) if at < last.turn else kinds
+        return _cost(kinds, self.calibration.weights)
 
     def media(self, at: int) -> int:
         """The share of one message's cost that is media."""
-        return 0 if at < self.rows[-1].start else _media(self.rows[at].price.kinds, self.weights)
+        if at < self.rows[-1].start:
+            return 0
+        return _media(self.rows[at].price.kinds, self.calibration.weights)
 
     @property
     def all_media(self) -> int:
@@ -89,26 +93,37 @@ class Estimate:
 class Meter:
     """Counts requests for one model, and learns from the usage that it reports.
 
-    It is safe to share between threads, its memory is bounded, and it keeps no text.
+    What a reply teaches is kept for its own conversation alone. The meter is safe to share between
+    threads, and its memory is bounded.
 
     Args:
         llm: The model, or `None` for one of which nothing is known.
         tokenizer: The model's own tokenizer. Default: its `custom_get_token_ids`, else tiktoken.
+
+    Attributes:
+        transcript: The conversation that it counts for. By default, each request's own messages.
+        thread: That conversation's name, if it has one.
+        correction: What an overflow has shown of that conversation, for the rest of one call.
     """
 
     def __init__(self, llm: BaseChatModel | None, tokenizer: Tokenizer | None = None) -> None:
-        self._llm = llm
-        self._name = "" if llm is None else model_name(llm)
-        if tokenizer is None:
-            tokenizer = getattr(llm, "custom_get_token_ids", None)
-        self._counter = None if tokenizer is None else counter_from(tokenizer)
-        self._learned: dict[Counter, Anchors] = {}
-        self._settled: tuple[Counter, Anchors] | None = None
+        self.transcript: History | None = None
+        self.thread = ""
+        self.correction: Calibration | None = None
+        self._rules = _Rules(llm, tokenizer)
+        self._calibrations: Conversations[Calibration] = Conversations()
+
+    def for_conversation(self, transcript: History, thread: str = "") -> Meter:
+        """A meter for any text of one conversation, such as a draft with most of it shed."""
+        other = copy.copy(self)
+        other.transcript, other.thread, other.correction = transcript, thread, None
+        return other
 
     def count(self, text: str) -> int:
         """The best estimate of plain text."""
-        counter, anchors = self._instruments()
-        return max(round(counter.measure(text).dot(anchors.weights)), bool(text))
+        counter = self._rules.counter()
+        weights = self._calibration(self.transcript, counter).weights
+        return max(round(counter.measure(text).dot(weights)), bool(text))
 
     def estimate(
         self, system: Sequence[BaseMessage], history: History, kwargs: Mapping[str, Any]
@@ -123,24 +138,37 @@ class Meter:
         Raises:
             ValueError: If a schema is too deep or too large to be sent.
         """
-        counter, anchors = self._instruments()
-        kwargs = {**_settings(self._llm), **kwargs}
-        family, weights = self._family(_api_of(self._llm, kwargs)), anchors.weights
-        ledger = ledger_for(family, counter)
-        keywords = ledger.keywords.price(kwargs)
+        kwargs = {**_settings(self._rules.llm), **kwargs}
+        family, counter = self._rules.family(kwargs), self._rules.counter()
+        prices = prices_for(family, counter)
+        keywords = prices.keywords.price(kwargs)
         keys = [key_of(message) for message in system]
-        leading = [ledger.messages.price(*pair) for pair in zip(system, keys, strict=True)]
+        leading = [prices.messages.price(*pair) for pair in zip(system, keys, strict=True)]
         framing = family.request + family.shared_system * bool(system and keywords.kinds.schema)
-        head = keywords.kinds.plus(Kinds(framing=framing, requests=1))
+        kinds = keywords.kinds.plus(Kinds(framing=framing, requests=1))
         for price in leading:
-            head = head.plus(price.kinds)
-        rows = ledger.rows(history)
+            kinds = kinds.plus(price.kinds)
+        rows = prices.rows(history)
         last = rows[-1] if rows else EMPTY
-        request = anchors.locate(
-            hash_of(keywords.key + "".join(keys)), head, history, rows, keywords.hosted
+
+        transcript = self.transcript or history
+        calibration = self._calibration(transcript, counter)
+        head = hash_of(keywords.key + "".join(keys))
+        anchor = calibration.latest.prompt if calibration.latest else None
+        request = Prompt(
+            head=head,
+            chain=history.chains[-1] if rows else "",
+            kinds=kinds.plus(last.total),
+            newest=last.total.minus(rows[last.reply - 1].total) if last.reply else NOTHING,
+            hosted=keywords.hosted,
+            anchored=anchor is not None
+            and anchor.head == head
+            and anchor.chain in history
+            and history.position(anchor.chain) >= last.start,
         )
-        tokens, margin = anchors.predict(request)
-        own = family.tokenizer == "own" and counter.encode is not None
+        tokens, margin = calibration.predict(request)
+        chains = (*transcript.chains[-1:], *history.chains[-1:])
+        weights, own = calibration.weights, calibration.uncertainty.exact
         return Estimate(
             tokens=round(tokens),
             margin=math.ceil(margin),
@@ -149,58 +177,89 @@ class Meter:
             size=keywords.size + last.size + sum(price.size for price in leading),
             images=last.images + sum(price.images for price in leading),
             counted_with=counter.name,
-            exact=bool(counter.source) or (own and anchors.agrees),
+            exact=bool(counter.source) or (own and calibration.agrees),
             request=request,
             rows=rows,
-            weights=weights,
+            calibration=calibration,
+            place=Place(self.thread, chains, last.total.tokens),
         )
 
-    def commit(self, estimate: Estimate, reply: AIMessage) -> bool:
-        """Learn from the usage on the reply to a request.
+    def commit(self, estimate: Estimate, reply: AIMessage, window: float = math.inf) -> bool:
+        """Learn from the usage on the reply to a request, which a model of this window took.
 
         Returns:
             Whether it is so far below what was sent that the provider must have dropped part of
             the prompt. Nothing is learned then.
         """
-        reported = usage.reported_input(reply, estimate.tokens)
-        if reported is None:
-            return False
-        return estimate.request.owner.observe(estimate.request, reported)
+        calibration, truncated = estimate.calibration, False
+        if reported := usage.reported_input(reply, estimate.tokens):
+            truncated = calibration.is_truncated(estimate.request, reported)
+            calibration = calibration.after(estimate.request, reported, window)
+        self._calibrations.put(estimate.place, reply, calibration)
+        return truncated
 
-    def correct(self, estimate: Estimate, actual: int) -> None:
-        """Learn the real size of a prompt from the error that refused it."""
-        if actual >= usage.least(estimate.request.kinds):
-            estimate.request.owner.learn(estimate.request, actual, certain=True)
+    def corrected(self, estimate: Estimate, actual: int) -> Meter:
+        """A meter that knows the real size of a prompt, from the error that refused it."""
+        if actual < usage.least(estimate.request.kinds):
+            return self
+        other = copy.copy(self)
+        other.correction = estimate.calibration.measured(estimate.request, actual)
+        self._calibrations.put(estimate.place, None, other.correction)
+        return other
 
-    def _family(self, api: Api) -> Family:
-        family = family_of(self._name, api)
-        return PLAIN if self._counter and family is UNKNOWN else family
+    def _calibration(self, transcript: History | None, counter: Counter) -> Calibration:
+        initial = self._rules.initial(counter)
+        found = self.correction or (transcript and self._calibrations.get(transcript, self.thread))
+        # What was learned before the vocabulary arrived corrects another count than today's.
+        return found if found and found.uncertainty == initial.uncertainty else initial
+
+
+class _Rules:
+    """How to count for one model, before any usage is reported."""
+
+    def __init__(self, llm: BaseChatModel | None, tokenizer: Tokenizer | None) -> None:
+        self.llm = llm
+        self._name = "" if llm is None else model_name(llm)
+        if tokenizer is None:
+            tokenizer = getattr(llm, "custom_get_token_ids", None)
+        self._counter = None if tokenizer is None else counter_from(tokenizer)
+        self._initial: dict[Counter, Calibration] = {}
+
+    def family(self, kwargs: dict[str, Any]) -> Family:
+        """The rules for a call with these keywords."""
+        family = family_of(self._name, _api_of(self.llm, kwargs))
+        return PLAIN if family is UNKNOWN and self._counter and self._counter.source else family
+
+    def counter(self) -> Counter:
+        """The user's tokenizer, else tiktoken, else an estimate until its vocabulary arrives."""
+        if self._counter:
+            return self._counter
+        family = self._usual_family
+        known = self._at_vendor and family.tokenizer == "own"
+        counter = counter_named(family.vocabulary, detailed=not known)
+        if counter.encode:
+            self._counter = counter
+        return counter
+
+    def initial(self, counter: Counter) -> Calibration:
+        """The calibration of a new conversation."""
+        if counter not in self._initial:
+            family = self._usual_family
+            uncertainty = uncertainty_of(family, counter, at_vendor=self._at_vendor)
+            self._initial[counter] = Calibration(family.weights, uncertainty)
+        return self._initial[counter]
 
     @cached_property
     def _usual_family(self) -> Family:
-        return self._family(_api_of(self._llm, {}))
+        return self.family({})
 
     @cached_property
-    def _vouched(self) -> bool:
+    def _at_vendor(self) -> bool:
         """Whether the model is what its name says. A self-hosted server answers to any name."""
-        if self._llm is None or is_ollama(self._llm):
+        if self.llm is None or is_ollama(self.llm):
             return False
-        url = endpoint_of(self._llm)
+        url = endpoint_of(self.llm)
         return url is None or _VENDORS.match(url) is not None
-
-    def _instruments(self) -> tuple[Counter, Anchors]:
-        """The counter, and what was learned with it: a vocabulary that arrives late starts anew."""
-        if self._settled:
-            return self._settled
-        family = self._usual_family
-        known = self._vouched and family.tokenizer == "own"
-        counter = self._counter or counter_named(family.vocabulary, detailed=not known)
-        if counter not in self._learned:
-            belief = Calibration.initial(family, counter, vouched=self._vouched)
-            self._learned.setdefault(counter, Anchors(belief))
-        if counter.encode:
-            self._settled = counter, self._learned[counter]
-        return counter, self._learned[counter]
 
 
 def _cost(kinds: Kinds, weights: Kinds) -> int:

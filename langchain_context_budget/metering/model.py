@@ -13,6 +13,7 @@ from langchain_core.messages import AIMessage
 
 from langchain_context_budget import internals
 from langchain_context_budget.budget import Budget
+from langchain_context_budget.messages.history import History
 from langchain_context_budget.metering.limits import Limits, limits_of, reserve_of
 from langchain_context_budget.metering.meter import Estimate, Meter
 from langchain_context_budget.metering.overflow import Overflow
@@ -83,6 +84,13 @@ class MeteredModel:
         """The model's name as callbacks are told it."""
         return internals.traced_as(self.llm).get("ls_model_name")
 
+    def for_conversation(self, transcript: History, thread: str = "") -> MeteredModel:
+        """This model as one conversation has found it. `thread` is its name, if it has one."""
+        self.limits  # noqa: B018
+        other = copy.copy(self)
+        other.meter = self.meter.for_conversation(transcript, thread)
+        return other
+
     def room(self, kwargs: Mapping[str, Any]) -> Room:
         """The room for a call with these keywords."""
         limits, budget = self.limits, self.budget
@@ -99,7 +107,7 @@ class MeteredModel:
 
     def commit(self, sent: Estimate, reply: AIMessage) -> bool:
         """Learn from a request that succeeded. True if its usage shows silent truncation."""
-        truncated = self.meter.commit(sent, reply)
+        truncated = self.meter.commit(sent, reply, self.limits.window)
         if not truncated:
             self._largest_accepted = max(self._largest_accepted, sent.tokens - sent.margin)
         return truncated
@@ -116,7 +124,7 @@ class MeteredModel:
             room: The room that the request was admitted to.
             again: The same call has been refused before, so small steps will not do.
         """
-        limits, tokens = self.limits, sent.tokens
+        limits, tokens, meter = self.limits, sent.tokens, self.meter
         if overflow.too_many_bytes and sent.all_media and sent.size > _LEAST_BYTE_LIMIT:
             return self._for_this_call(max_bytes=sent.size * 9 // 10)
         if overflow.too_many_bytes and sent.images > 1:
@@ -135,11 +143,13 @@ class MeteredModel:
         # If the limit is the one that we knew, it is the count that was wrong.
         prompt = overflow.prompt or (most + 1 if stated == known else 0)
         if not overflow.too_many_bytes and tokens / 2 <= prompt <= tokens * 8:
-            self.meter.correct(sent, tokens := prompt)
+            meter = meter.corrected(sent, tokens := prompt)
         if tokens <= most or again:
             cap = max(tokens // 2 if again else tokens * 9 // 10, _LEAST_BELIEVABLE_LIMIT)
             limits = replace(limits, input_cap=min(cap, limits.input_cap or cap))
-        return self._for_this_call(**vars(limits))
+        other = self._for_this_call(**vars(limits))
+        other.meter = meter
+        return other
 
     def _for_this_call(self, **changes: Any) -> MeteredModel:
         other = copy.copy(self)

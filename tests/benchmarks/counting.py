@@ -6,6 +6,7 @@ python -m tests.benchmarks.counting PATH/usage.jsonl.gz
 import argparse
 import gzip
 import json
+import logging
 import warnings
 from collections import defaultdict
 from itertools import takewhile
@@ -143,6 +144,7 @@ def report_margins(records):
 
 
 def main():
+    logging.getLogger("pypdf").setLevel(logging.ERROR)  # Some recorded PDFs are damaged.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", help="recorded calls, as gzipped JSON Lines")
     with gzip.open(parser.parse_args().path) as lines:

@@ -8,6 +8,8 @@ from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 
 from langchain_context_budget import Budget, BudgetedChatModel
+from langchain_context_budget.messages.history import History
+from langchain_context_budget.metering.model import MeteredModel
 from tests.support.metered import TEXTS, chinese, numbers, o200k, prose
 from tests.support.providers import PROVIDERS, OpenAIChat, Reply
 
@@ -92,31 +94,63 @@ def test_usage_on_an_old_reply_is_not_an_anchor():
     assert budgeted().measure(messages).prompt_tokens == honest(messages)
 
 
+def shortened(messages, text):
+    """The conversation without its middle, which no reported figure has measured."""
+    return [messages[0], messages[-2], HumanMessage(text)]
+
+
 @pytest.mark.parametrize("ratio", [0.8, 1.4, 2.2])
-def test_what_was_learned_carries_over_to_another_conversation(ratio):
+def test_a_ratio_outlasts_a_compaction_and_stays_in_its_conversation(ratio):
     llm = budgeted(count=lambda messages: round(ratio * honest(messages)))
-    converse(llm, turns(4))
-    other = [HumanMessage(prose(4_000, seed=9))]
-    reading = llm.measure(other)
-    assert reading.prompt_tokens == pytest.approx(ratio * honest(other), rel=0.06)
+    later = shortened(converse(llm, turns(4)), prose(4_000, seed=9))
+    reading = llm.measure(later)
+    assert reading.prompt_tokens == pytest.approx(ratio * honest(later), rel=0.06)
     assert not reading.exact
+    assert llm.measure(later[-1:]).prompt_tokens == honest(later[-1:])
+
+
+def test_a_conversation_is_recognized_from_its_text_alone():
+    llm = budgeted(count=lambda messages: 2 * honest(messages))
+    messages = converse(llm, turns(4))
+    resent = [{"role": message.type, "content": message.text} for message in messages]
+    assert llm.measure(resent).prompt_tokens == pytest.approx(2 * honest(messages), rel=0.01)
+
+
+def test_a_meter_for_a_conversation_counts_any_of_its_text_as_its_provider_does():
+    llm, said = Reporting(count=lambda messages: 2 * honest(messages)), [HumanMessage(prose(900))]
+    shared = MeteredModel(llm, Budget(window=100_000))
+    ours = shared.for_conversation(History.of(said), "ours")
+    ours.commit(ours.meter.estimate((), History.of(said), {}), llm.invoke(said))
+    unrelated = History.of([HumanMessage("Hi.")])
+    for thread, tokens in [("ours", 2_000), ("theirs", 1_000)]:
+        meter = shared.for_conversation(unrelated, thread).meter
+        assert meter.count(prose(1_000)) == pytest.approx(tokens, rel=0.06)
+
+
+def test_one_low_figure_frees_no_room():
+    factors = iter([1, 0.65])
+    llm = budgeted(count=lambda messages: round(honest(messages) * next(factors)))
+    messages = converse(llm, [prose(100), prose(9_000)])
+    reading = llm.measure(messages)
+    assert reading.prompt_tokens + reading.margin >= 0.97 * honest(messages)
 
 
 def test_the_size_stated_by_an_overflow_error_rescales_smaller_requests_too():
     with OpenAIChat(window=8_000, ratio=4) as server:
         llm = budgeted(server.model(max_tokens=100), window=8_000)
         roles = (HumanMessage, AIMessage)
-        llm.invoke([roles[at % 2](text) for at, text in enumerate(turns(21, size=200))])
+        messages = [roles[at % 2](text) for at, text in enumerate(turns(21, size=200))]
+        later = [messages[0], llm.invoke(messages), HumanMessage(prose(1_000))]
     assert len(server.rejections) == 1
-    assert llm.measure(prose(1_000)).prompt_tokens == pytest.approx(4_000, rel=0.1)
+    assert llm.measure(later).prompt_tokens == pytest.approx(4 * honest(later), rel=0.1)
 
 
 def test_the_margin_narrows_only_for_kinds_of_text_that_were_seen():
     llm = budgeted(count=small_vocabulary, model_name="local")
     first = llm.measure(prose(1_000, seed=9))
-    converse(llm, turns(10))
-    assert llm.measure(prose(1_000, seed=9)).margin < 0.8 * first.margin
-    for unseen in ([HumanMessage(chinese(400))], [HumanMessage(numbers(400))]):
+    messages = converse(llm, turns(10))
+    assert llm.measure(shortened(messages, prose(500))).margin < 0.8 * first.margin
+    for unseen in ([*messages[:-1], HumanMessage(text(400))] for text in (chinese, numbers)):
         reading = llm.measure(unseen)
         assert reading.prompt_tokens + reading.margin >= small_vocabulary(unseen)
 
@@ -132,7 +166,7 @@ def test_a_small_model_under_any_name_is_never_undercounted(name, seed):
             messages = [*messages[:2], *messages[-2:]] if len(messages) > 8 else messages
             messages.append(HumanMessage(rng.choice(TEXTS)(rng.choice([50, 250]), turn)))
             reading, truth = llm.measure(messages), small_vocabulary(messages)
-            assert 0 <= reading.prompt_tokens + reading.margin - truth < 700
+            assert 0 <= reading.prompt_tokens + reading.margin - truth < 1_000
             server.script(Reply("Noted.", input_tokens=truth))
             messages.append(llm.invoke(messages))
 
@@ -140,7 +174,7 @@ def test_a_small_model_under_any_name_is_never_undercounted(name, seed):
 def test_a_prompt_that_we_are_not_shown_is_learned_as_a_constant():
     llm = budgeted(count=lambda messages: honest(messages) + 5_000)
     messages = converse(llm, turns(5, size=100))
-    longer = [*messages[:2], HumanMessage(prose(3_000))]
+    longer = shortened(messages, prose(3_000))
     assert llm.measure(longer).prompt_tokens == pytest.approx(honest(longer) + 5_000, rel=0.02)
     assert llm.measure(prose(3_000)).prompt_tokens == pytest.approx(3_007, rel=0.02)
 
@@ -153,7 +187,7 @@ def test_a_prompt_that_we_are_not_shown_is_learned_as_a_constant():
         {"count": lambda messages: 10},
         {"count": lambda messages: 100},
         {"count": lambda messages: 50_000},
-        {"count": lambda messages: honest(messages) * 12},
+        {"count": lambda messages: honest(messages) * (12 if len(messages) % 4 == 1 else 1)},
         {"count": lambda messages: honest(messages) - 400, "details": {"cache_read": 400}},
         {"count": honest, "details": {"cache_read": 300, "cache_creation": 100}},
         {"count": lambda messages: honest(messages[-2:])},
@@ -176,6 +210,17 @@ def test_a_figure_that_does_not_measure_the_prompt_misleads_nothing(fields):
     messages = converse(llm, turns(6))
     for request in (messages, [HumanMessage(prose(3_000))]):
         assert llm.measure(request).prompt_tokens == pytest.approx(honest(request), rel=0.02)
+
+
+def test_an_excess_that_grows_with_every_reply_is_believed_and_goes_with_those_replies():
+    def with_reasoning(messages):
+        return honest(messages) + 3_000 * sum(message.type == "ai" for message in messages)
+
+    llm = budgeted(count=with_reasoning)
+    messages = converse(llm, turns(12, size=100))
+    assert llm.measure(messages).prompt_tokens == pytest.approx(with_reasoning(messages), rel=0.02)
+    later = shortened(messages, prose(5_000))
+    assert llm.measure(later).prompt_tokens == pytest.approx(with_reasoning(later), abs=2_000)
 
 
 def test_one_inflated_figure_is_forgotten_at_the_next():

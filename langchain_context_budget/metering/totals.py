@@ -41,7 +41,7 @@ class Row(NamedTuple):
 EMPTY = Row(Price(NOTHING, 0), NOTHING, 0, 0, 0, 0, 0, 0, False)
 
 
-class Ledger:
+class Prices:
     """Prices for one family and one counter. They hold no text, and every meter shares them."""
 
     def __init__(self, family: Family, counter: Counter) -> None:
@@ -72,4 +72,4 @@ class Ledger:
             yield Row(price, total, size, images, start, turn, reply, calls, cites)
 
 
-ledger_for = lru_cache(32)(Ledger)
+prices_for = lru_cache(32)(Prices)
