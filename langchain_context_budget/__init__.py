@@ -15,6 +15,7 @@ lazy from langchain_context_budget.adapters.middleware import (
     ContextBudgetMiddleware as ContextBudgetMiddleware,
 )
 lazy from langchain_context_budget.reporting.log import CompactionLog
+lazy from langchain_context_budget.reporting.quiz import quiz
 lazy from langchain_context_budget.reporting.replay import replay
 
 # The middleware is left out, so that `import *` works without the `langchain` extra.
@@ -31,6 +32,7 @@ __all__ = [
     "documents",
     "forget",
     "pin",
+    "quiz",
     "recall_tool",
     "replay",
     "testing",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from math import floor, log10
 
@@ -97,6 +98,50 @@ class Plot(Report):
 
     def __str__(self) -> str:
         return "\n".join(inline(f"{title}: {run.verdict}") for title, run in self.panels)
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Where things go in a drawing of right answers against cost.
+
+    Attributes:
+        points: Each budget's number, its cost and its share of right answers.
+        priced: Costs are in US dollars, and not in tokens.
+    """
+
+    points: list[tuple[int, float, float]]
+    priced: bool
+    width: int = 440
+    height: int = 240
+    left: int = 44
+    right: int = 412
+    top: int = 30
+    bottom: int = 196
+
+    @property
+    def unit(self) -> str:
+        """What the bottom axis measures."""
+        return "cost" if self.priced else "tokens"
+
+    @property
+    def most(self) -> float:
+        """The right end of that axis."""
+        return 1.1 * max(cost for _, cost, _ in self.points)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        """Round numbers along it, and how each is written."""
+        if not self.priced:
+            return [(tokens, f"{tokens:,}") for tokens in _ticks(self.most, 4)]
+        return [(n / 1e6, f"${Decimal(n) / 10**6:f}") for n in _ticks(self.most * 1e6, 5)]
+
+    def x(self, cost: float) -> float:
+        """Where a cost goes."""
+        return round(self.left + (self.right - self.left) * cost / self.most, 1)
+
+    def y(self, share: float) -> float:
+        """Where a share goes."""
+        return round(self.bottom - (self.bottom - self.top) * share, 1)
 
 
 def _ticks(most: float, count: int) -> list[int]:

@@ -5,8 +5,10 @@ import io
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from hashlib import sha256
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +23,11 @@ from langchain_context_budget.digest.summarizer import EXTRACTIVE, SummarizerLik
 from langchain_context_budget.messages.text import one_line
 from langchain_context_budget.reporting import demo
 from langchain_context_budget.reporting.arguments import model_named
+from langchain_context_budget.reporting.judge import NoQuestionsError
 from langchain_context_budget.reporting.plain import inline, printable
-from langchain_context_budget.reporting.replay import DEFAULT_MODEL, replay
+from langchain_context_budget.reporting.quiz import CONCURRENCY, QUESTIONS, quiz
+from langchain_context_budget.reporting.replay import DEFAULT_MODEL, Replay, replay
+from langchain_context_budget.reporting.scores import Quiz
 from langchain_context_budget.reporting.transcripts import (
     Transcript,
     TranscriptError,
@@ -64,37 +69,20 @@ def _demo(args: argparse.Namespace) -> int:
 
 
 def _replay(args: argparse.Namespace) -> int:
-    if not (args.window or args.model or args.base_url):
-        args.parser.error("give --window, or a --model or --base-url that has one")
-    if args.json and args.html == "-":
-        args.parser.error("--json and --html - cannot both have standard output")
-    if args.html and any(
-        Path(args.html).resolve() == Path(f).resolve() for f in args.files if f != "-"
-    ):
-        args.parser.error("--html would overwrite a transcript")
-    if not (transcripts := _read(args.files)):
+    if not (args.window or args.max_prompt or args.model or args.base_url):
+        args.parser.error("give --window or --max-prompt, or a --model or --base-url with a window")
+    if not (transcripts := _read(args)):
         return 1
-    given = {
-        name: getattr(args, name) for name in ("reserve", "trigger", "keep_turns", "refetchable")
-    }
-    settings = {name: value for name, value in given.items() if value is not None}
     model = _real(args.model, args.base_url) if args.base_url else args.model
     result = replay(
         transcripts,
-        [Budget(window=window, **settings) for window in args.window or [None]],
+        _budgets(args),
         model=model,
-        summarizer=_summarizer(args, model),
+        summarizer=_summarizer(args) or (model if args.base_url else EXTRACTIVE),
         progress=sys.stderr.isatty(),
     )
-    if args.html == "-":
-        sys.stdout.buffer.write(result.to_html().encode())
+    if not _show(result, args):
         return 0
-    if args.html:
-        Path(args.html).write_text(result.to_html(), encoding="utf-8")
-    if args.json:
-        print(json.dumps(result.to_dict()))
-        return 0
-    print(result)
     for run in result.runs:
         if args.find:
             print(f"\n{inline(run.name)}, window {run.window:,}\n{run.find(args.find)}")
@@ -103,10 +91,75 @@ def _replay(args: argparse.Namespace) -> int:
     return 0
 
 
-def _read(files: Sequence[str]) -> list[Transcript]:
+def _quiz(args: argparse.Namespace) -> int:
+    if not (args.model or args.base_url):
+        args.parser.error("give the --model that is to answer, or the --base-url of its server")
+    if not (transcripts := _read(args, args.questions, args.resume)):
+        return 1
+    cap = {"max_tokens": args.max_tokens} if args.max_tokens else {}
+    # Unless it is named, the file of replies lasts only until the quiz has been run to its end.
+    stamp = sha256(os.fsencode("\0".join(args.files))).hexdigest()[:8]
+    unfinished = Path(f".{_NAME}-quiz-{stamp}.jsonl")
+    try:
+        result = quiz(
+            transcripts,
+            _budgets(args),
+            model=_real(args.model, args.base_url, **cap),
+            questions=args.questions,
+            judge=args.judge and _real(args.judge, args.base_url),
+            summarizer=_summarizer(args),
+            resume=args.resume or unfinished,
+            max_concurrency=args.jobs,
+            dry_run=args.dry_run,
+        )
+        _show(result, args)
+    except NoQuestionsError:
+        unfinished.unlink(missing_ok=True)
+        raise
+    except BaseException:
+        if (saved := Path(args.resume or unfinished)).is_file() and saved.stat().st_size:
+            _complain(f"stopped. Run it again to go on from the replies in {saved}.")
+        elif not args.resume:
+            unfinished.unlink(missing_ok=True)
+        raise
+    if not (args.dry_run or args.resume):
+        unfinished.unlink()
+    return 0
+
+
+def _budgets(args: argparse.Namespace) -> list[Budget]:
+    """A budget for each window with each limit on the prompt."""
+    names = ("reserve", "trigger", "keep_turns", "refetchable")
+    settings = {name: value for name in names if (value := getattr(args, name)) is not None}
+    sizes = product(args.window or [None], args.max_prompt or [None])
+    return [Budget(window=window, max_prompt=most, **settings) for window, most in sizes]
+
+
+def _show(result: Replay | Quiz, args: argparse.Namespace) -> bool:
+    """Give the result in the forms that were asked for. True if it was printed as text."""
+    if args.html == "-":
+        sys.stdout.buffer.write(result.to_html().encode())
+        return False
+    if args.html:
+        Path(args.html).write_text(result.to_html(), encoding="utf-8")
+    print(json.dumps(result.to_dict()) if args.json else result)
+    return not args.json
+
+
+def _read(args: argparse.Namespace, *other_inputs: object) -> list[Transcript]:
     """All the conversations, or none if any file is bad. Every bad one is named."""
+    if args.json and args.html == "-":
+        args.parser.error("--json and --html - cannot both have standard output")
+    if args.html and args.html != "-":
+        report = Path(args.html).resolve()
+        inputs = [Path(f).resolve() for f in (*args.files, *other_inputs) if isinstance(f, str)]
+        in_folder = any(map(report.is_relative_to, inputs)) and report.suffix != ".html"
+        if report in inputs or (in_folder and report.exists()):
+            args.parser.error("--html would overwrite a transcript, or another input")
+        if not report.parent.is_dir():
+            args.parser.error(f"--html: there is no folder {report.parent}")
     transcripts, sound = [], True
-    for file in files:
+    for file in args.files:
         try:
             transcripts += read_transcripts(file)
         except TranscriptError as error:
@@ -115,10 +168,10 @@ def _read(files: Sequence[str]) -> list[Transcript]:
     return transcripts if sound else []
 
 
-def _summarizer(args: argparse.Namespace, model: Any) -> SummarizerLike:
-    if args.summarizer is None:
-        return model if args.base_url else EXTRACTIVE
-    return EXTRACTIVE if args.summarizer == EXTRACTIVE else _real(args.summarizer, args.base_url)
+def _summarizer(args: argparse.Namespace) -> SummarizerLike | None:
+    if args.summarizer in (None, EXTRACTIVE):
+        return args.summarizer and EXTRACTIVE
+    return _real(args.summarizer, args.base_url)
 
 
 def _real(name: str | None, base_url: str | None, **settings: Any) -> BaseChatModel:
@@ -156,10 +209,14 @@ def _tokens(text: str) -> int:
     return int(digits)
 
 
+def _number_or_file(text: str) -> int | str:
+    return _tokens(text) if text.isdecimal() else text
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(_NAME, description="See what a context budget does.")
     parser.add_argument("--version", action="version", version=version("langchain-context-budget"))
-    commands = parser.add_subparsers(required=True, metavar="{demo,replay}")
+    commands = parser.add_subparsers(required=True, metavar="{demo,replay,quiz}")
 
     about = "Run a long agent conversation bare, then budgeted. It needs no key and no network."
     command = commands.add_parser("demo", help=about, description=about)
@@ -173,18 +230,42 @@ def _parser() -> argparse.ArgumentParser:
     about = "Play recorded conversations: where each would have died, and what the policy did."
     command = commands.add_parser("replay", help=about, description=about)
     command.set_defaults(run=_replay, parser=command)
+    add, add_output = command.add_argument, _add_shared(command)
+    add("--model", metavar="NAME", help=f"count and price as this one (default: {DEFAULT_MODEL})")
+    add("--summarizer", metavar="NAME", help="call this real model for the summaries")
+    add("--base-url", metavar="URL", help="an OpenAI-compatible server, for window and summaries")
+    add_output("--find", metavar="TEXT", help="say when this was forgotten, and where it went")
+
+    about = "Ask a real model about recorded conversations under each budget, and grade it."
+    command = commands.add_parser("quiz", help=about, description=about)
+    command.set_defaults(run=_quiz, parser=command)
+    _add_shared(command)
     add = command.add_argument
-    add("files", nargs="+", metavar="FILE", help="JSON or JSON Lines, gzipped or not; - for stdin")
+    add("--model", metavar="NAME", help="the model that answers, as in anthropic:claude-haiku-4-5")
+    add("--summarizer", metavar="NAME", help="another model for the summaries, or extractive")
+    add("--judge", metavar="NAME", help="another model to write the questions and grade")
+    add("--base-url", metavar="URL", help="an OpenAI-compatible server that has these models")
+    add("--questions", type=_number_or_file, metavar="N|FILE", default=QUESTIONS,
+        help=f"how many for each conversation (default: {QUESTIONS}), or your own")  # fmt: skip
+    add("--max-tokens", type=_tokens, metavar="N", help="a cap on each of the model's replies")
+    add("--jobs", type=_tokens, metavar="N", default=CONCURRENCY, help="calls side by side")
+    add("--resume", metavar="FILE", help="keep the models' replies here, and reuse them")
+    add("--dry-run", action="store_true", help="only say how many calls it would take")
+    return parser
+
+
+def _add_shared(command: argparse.ArgumentParser) -> Callable[..., object]:
+    """Add the options of both `replay` and `quiz`, and return what adds another form of output."""
+    add = command.add_argument
+    add("files", nargs="+", metavar="PATH", help="a transcript, a folder of them, or - for stdin")
     add("--window", type=_tokens, metavar="N", action="append", help="repeat it to compare several")
+    add("--max-prompt", type=_tokens, metavar="N", action="append",
+        help="a limit on the prompt, inside the window; repeat it to compare several")  # fmt: skip
     add("--reserve", type=int, metavar="N", help="tokens kept free for the reply")
     add("--trigger", type=float, metavar="SHARE", help="the share at which shedding starts")
     add("--keep-turns", type=int, metavar="N", help="recent turns that stay verbatim")
     add("--refetchable", metavar="TOOL", action="append", help="a tool that is safe to call again")
-    add("--model", metavar="NAME", help=f"count and price as this one (default: {DEFAULT_MODEL})")
-    add("--summarizer", metavar="NAME", help="call this real model for the summaries")
-    add("--base-url", metavar="URL", help="an OpenAI-compatible server, for window and summaries")
     add("--html", metavar="FILE", help="also write a self-contained report")
-    add = command.add_mutually_exclusive_group().add_argument
-    add("--json", action="store_true", help="print everything as JSON")
-    add("--find", metavar="TEXT", help="say when this was forgotten, and where it went")
-    return parser
+    add_output = command.add_mutually_exclusive_group().add_argument
+    add_output("--json", action="store_true", help="print everything as JSON")
+    return add_output

@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple, cast
 
 from langchain_context_budget.messages.text import Count, head, to_json
 
-type Grade = Literal["right", "wrong", "evasive", "ungraded"]
+type Grade = Literal["right", "wrong", "evasive", "refused", "ungraded"]
+"""`refused` is for a question that could not be sent, and is never the judge's."""
 
 _PROMPT = """\
 Grade replies to questions about a conversation. Each line below has a number, a question or \
@@ -21,7 +22,11 @@ Judge each reply by itself, against its reference alone:
 
 Reply with one line for each number, as in "7: <grade>", and nothing else."""
 
-_VERDICT = re.compile(r"^\W*(\d{1,4})\W+(?:grade\W+)?(right|wrong|evasive)\b", re.I | re.M)
+_VERDICT = re.compile(
+    r"^[^\w\n]*(?:number[^\w\n]+)?(\d{1,4})[^\w\n]+(?:grade[^\w\n]+)?(right|wrong|evasive)\b"
+    r"(?!\W{0,3}(?:or\W)?(?:right|wrong|evasive)\b)",
+    re.IGNORECASE | re.MULTILINE,
+)
 
 
 class Submission(NamedTuple):
@@ -62,6 +67,8 @@ def grading_prompt(batch: Sequence[Submission], room: int, count: Count) -> str:
 def grades_in(reply: str, batch: Sequence[Submission]) -> dict[Submission, Grade]:
     """The judge's grades. A number that it leaves out, or grades two ways, is `ungraded`."""
     given: dict[int, Grade] = {}
+    if len(batch) == 1 and len(reply.split()) == 1:  # A lone grade needs no number.
+        reply = f"1: {reply.removeprefix('1')}"
     for number, word in _VERDICT.findall(reply):
         grade = cast(Grade, word.lower())
         given[int(number)] = grade if given.get(int(number), grade) == grade else "ungraded"

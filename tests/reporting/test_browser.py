@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 
-from langchain_context_budget import BudgetedChatModel, replay
+from langchain_context_budget import BudgetedChatModel, quiz, replay
 from langchain_context_budget.testing import ScriptedChatModel
+from tests.support.quizzing import about, code, lockers, scripted
 from tests.support.recorded import HOSTILE, TOOLS, chat
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright, from `ci`")
@@ -91,6 +92,23 @@ def test_a_script_in_a_transcript_is_shown_and_not_run(show):
         page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
         assert "<script>window.ran = 1</script>" in page.locator("ul").first.inner_text()
         assert page.locator("script, img").count() == 0
+        assert page.evaluate("window.ran") is None
+        assert not page.evaluate(SIDEWAYS)
+
+
+@pytest.mark.parametrize("width", [360, 1_200])
+def test_a_quiz_shows_answers_against_cost_and_each_miss_as_text(show, width):
+    model = scripted(reader=lambda seen, n: code(n) if n or len(seen) > 10_000 else HOSTILE * 9)
+    budgets, questions = [2_000, 20_000], about(0, 1)
+    result = quiz(lockers(), budgets, model=model, questions=questions, progress=False)
+    for html in (result.to_html(), in_notebook(result)):
+        page = show(html, width)
+        small, large = (point.bounding_box() for point in page.locator("circle").all())
+        assert large["y"] < small["y"]
+        assert (small["x"] < large["x"]) == (result.scores[0].cost < result.scores[1].cost)
+        miss = page.inner_text(".cb-miss")
+        for text in ("What opens locker 0?", "<script>window.ran = 1</script>", "Turn 1"):
+            assert text in miss
         assert page.evaluate("window.ran") is None
         assert not page.evaluate(SIDEWAYS)
 

@@ -10,7 +10,8 @@ from langchain_core.messages import HumanMessage
 
 from langchain_context_budget.reporting import audit
 from langchain_context_budget.reporting.cli import main
-from tests.support.providers import Failure, OpenAIChat
+from tests.support.providers import Failure, OpenAIChat, Reply
+from tests.support.quizzing import about, lockers, reply_to, role
 from tests.support.recorded import HOSTILE, chat
 
 # Ends the process at the first look-up or connection, in whichever thread.
@@ -118,6 +119,50 @@ def test_replay_reads_standard_input_and_writes_both_reports(run, monkeypatch, t
     assert page.read_text(encoding="utf-8").count("<svg") == 2
 
 
+def test_replay_compares_limits_on_the_prompt_inside_the_models_window(run, save):
+    _, out, _ = run("replay", save(chat(90)), "--max-prompt", "2k", "--max-prompt", "4k", "--json")
+    runs = [budget["runs"][0] for budget in json.loads(out)["budgets"]]
+    assert [(r["limit"], r["dies_at"]) for r in runs] == [(2_000, None), (4_000, None)]
+    assert all(r["peak"] <= r["limit"] < r["bare_peak"] for r in runs)
+
+
+@pytest.fixture
+def examined(tmp_path, monkeypatch):
+    """A server that plays every part in a quiz, and a working folder with nothing in it."""
+    (folder := tmp_path / "work").mkdir()
+    monkeypatch.chdir(folder)
+    with OpenAIChat(20_000, listed=True) as server:
+        server.answer = lambda request: Reply(reply_to([m.text for m in request.messages]))
+        yield server
+
+
+def test_quiz_compares_budgets_on_a_server_and_leaves_only_its_report(run, save, examined):
+    flags = ["quiz", save(lockers()), "--base-url", f"{examined.url}/v1", "--questions", 4]
+    flags += ["--max-prompt", "2k", "--max-prompt", "9k"]
+    status, planned, _ = run(*flags, "--dry-run")
+    assert (status, examined.requests, os.listdir()) == (0, [], [])
+    status, out, err = run(*flags, "--html", "report.html")
+    assert (status, examined.rejections, os.listdir()) == (0, [], ["report.html"])
+    assert err.startswith(planned)
+    assert out.startswith("At best, 4 of 4 answers right")
+    assert not any("tools" in request.body for request in examined.requests)
+
+
+def test_a_quiz_that_stopped_goes_on_when_it_is_run_again(run, save, examined):
+    own = save(*about(1, 2, 3), name="questions.jsonl")
+    flags = ["quiz", save(lockers(4)), "--base-url", f"{examined.url}/v1", "--questions", own]
+    examined.script(Reply("K7037"), Failure(401, {"error": {"message": "Key expired."}}))
+    status, _, err = run(*flags, "--jobs", 1)
+    assert (status, len(os.listdir())) == (1, 1)
+    assert "Run it again" in err
+    assert "Key expired." in err
+    status, out, _ = run(*flags, "--json")
+    assert (status, json.loads(out)["budgets"][0]["right"], os.listdir()) == (0, 3, [])
+    asked = [r.messages[-1].text for r in examined.requests]
+    assert asked.count("What opens locker 1?") == 1
+    assert role(asked[-1]) == "judge"
+
+
 def test_every_bad_file_is_named(run, save, tmp_path):
     bad = save(chat(4), [{"role": HOSTILE, "content": ""}], name="bad.jsonl")
     status, out, err = run("replay", save(chat(4)), bad, tmp_path / "gone", "--window", 3_000)
@@ -149,6 +194,7 @@ def test_a_closed_pipe_is_quiet(save):
     ("flags", "advice"),
     [
         ((), "give --window"),
+        (("--window", "3000", "--html", "gone/report.html"), "there is no folder"),
         (("--window", "0"), "whole number above 0"),
         (("--window", "3000", "--html", "talk.jsonl"), "overwrite a transcript"),
     ],
