@@ -10,16 +10,20 @@ from typing import Any
 from langchain_core.callbacks import BaseCallbackManager
 from langchain_core.language_models import BaseChatModel, LangSmithParams, ModelProfile
 from langchain_core.messages import BaseMessage
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.tracers._streaming import _StreamingCallbackHandler
 from langgraph.channels import BaseChannel
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.constants import TAG_NOSTREAM
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
+from langgraph.pregel import Pregel
 from langgraph.pregel._messages import StreamMessagesHandler
+from langgraph.runtime import Runtime
 
 type Channels = Mapping[str, BaseChannel[Any, Any, Any]]
 
 _TRIGGERS = ("branch:to:", "join:", "__pregel_tasks")
+_CHECKPOINTER = "__pregel_checkpointer"
 
 
 def llm_type(llm: BaseChatModel) -> str:
@@ -87,12 +91,39 @@ def channels_of(config: RunnableConfig) -> Channels:
     """The channels of the graph that is running this node. There are none outside a graph."""
     arguments = getattr(config.get("configurable", {}).get("__pregel_read"), "args", ())
     channels = next((argument for argument in arguments if isinstance(argument, Mapping)), {})
-    in_graph = "checkpoint_ns" in config.get("configurable", {}) and "langgraph_node" in config.get(
-        "metadata", {}
-    )
-    if in_graph and not any(name.startswith(_TRIGGERS[:2]) for name in channels):
+    if _in_graph(config) and not any(name.startswith(_TRIGGERS[:2]) for name in channels):
         raise _moved("LangGraph's channels")
     return channels
+
+
+def checkpointer_of(config: RunnableConfig) -> BaseCheckpointSaver[Any] | None:
+    """The checkpointer of the graph that is running this node or tool, if it has one."""
+    settings = config.get("configurable", {})
+    if _in_graph(config) and _CHECKPOINTER not in settings:
+        raise _moved("LangGraph's checkpointer")
+    saver = settings.get(_CHECKPOINTER)
+    return saver if isinstance(saver, BaseCheckpointSaver) else None
+
+
+def as_inside(
+    graph: Pregel[Any, Any, Any, Any], config: RunnableConfig, context: Any = None
+) -> RunnableConfig:
+    """A config that leads to a graph's checkpointer, store and context, as its nodes' does."""
+    runtime = Runtime(context=context, store=graph.store)
+    given = {_CHECKPOINTER: graph.checkpointer, "__pregel_runtime": runtime}
+    return {**config, "configurable": {**config.get("configurable", {}), **given}}
+
+
+def model_node(agent: Pregel[Any, Any, Any, Any]) -> Runnable[Any, Any]:
+    """The node in which `create_agent` runs `wrap_model_call` and the model."""
+    if "model" not in agent.nodes:
+        raise ValueError("Pass the agent that create_agent returned, and not a graph around it.")
+    return agent.nodes["model"].bound
+
+
+def in_subgraph(config: RunnableConfig) -> bool:
+    """Whether the graph that is running this node is itself run by another graph."""
+    return "|" in config.get("configurable", {}).get("checkpoint_ns", "")
 
 
 def runs_alone(channels: Channels) -> bool:
@@ -109,6 +140,11 @@ def keep_out_of_stream(config: RunnableConfig, messages: Iterable[BaseMessage]) 
     for handler in getattr(config.get("callbacks"), "handlers", ()):
         if isinstance(handler, StreamMessagesHandler):
             handler.seen.update(ids)
+
+
+def _in_graph(config: RunnableConfig) -> bool:
+    settings, metadata = config.get("configurable", {}), config.get("metadata", {})
+    return "checkpoint_ns" in settings and "langgraph_node" in metadata
 
 
 def _moved(name: str) -> RuntimeError:

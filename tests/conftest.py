@@ -4,6 +4,7 @@ from importlib.metadata import distribution
 
 import pytest
 
+from tests.support.agents import restart
 from tests.support.conversation import ENTRIES
 lazy from tests.support.providers import PROVIDERS
 
@@ -26,6 +27,12 @@ def pytest_generate_tests(metafunc):
 
 def _names(names):
     return names.split(",") if isinstance(names, str) else names
+
+
+@pytest.fixture(autouse=True)
+def fresh_process():
+    """Summaries and records outlive the objects that made them, and would outlive a test."""
+    restart()
 
 
 @pytest.fixture(params=ENTRIES)

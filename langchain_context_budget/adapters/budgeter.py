@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 from langchain_core.messages import BaseMessage
@@ -10,6 +10,8 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.store.base import BaseStore
 
 from langchain_context_budget.adapters.call import Call
+from langchain_context_budget.adapters.fingerprints import fingerprint
+from langchain_context_budget.adapters.forgeries import drop_forged_marks
 from langchain_context_budget.adapters.listeners import Listener
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.compaction.draft import Request
@@ -18,7 +20,13 @@ from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.digest.summarizer import SummarizerLike, resolve
 from langchain_context_budget.messages.turns import split_system
 from langchain_context_budget.metering.bindings import renamed, unwrap
-from langchain_context_budget.storage.entries import Memory, ThreadStorage
+from langchain_context_budget.storage.entries import ThreadStorage
+
+
+class _Known(NamedTuple):
+    model: object  # Holding it keeps its id from reuse.
+    policy: Policy
+    fingerprint: str
 
 
 class Budgeter:
@@ -34,21 +42,12 @@ class Budgeter:
             raise TypeError(f"budget must be a Budget, as in Budget(window=8_000), not {budget!r}.")
         self._budget, self._summarizer = budget, resolve(summarizer)
         self._on_compaction = on_compaction
-        self._memory = Memory()
-        self._known: LRUCache[tuple[int, str | None], tuple[object, Policy]] = LRUCache(32)
+        self._known: LRUCache[tuple[int, str | None], _Known] = LRUCache(32)
         self._lock = threading.Lock()
 
     def policy(self, model: object, kwargs: Mapping[str, Any]) -> Policy:
         """The policy for a chat model, or for the one that the call's `model=` keyword names."""
-        name = kwargs.get("model")
-        with self._lock:
-            if (key := (id(model), name)) not in self._known:
-                if not (inner := unwrap(model)):
-                    raise TypeError(f"Expected a chat model, not {type(model).__name__}.")
-                llm = renamed(inner.llm, name) if name else inner.llm
-                policy = Policy(llm, self._budget or inner.budget or Budget(), self._summarizer)
-                self._known[key] = model, policy  # Holding the model keeps its id from reuse.
-            return self._known[key][1]
+        return self._find(model, kwargs.get("model")).policy
 
     def open(
         self,
@@ -71,6 +70,19 @@ class Budgeter:
             records: The records in the graph's state. `None` if the caller keeps no state of ours.
             **fields: Other fields of the `Request`.
         """
-        storage = ThreadStorage.of(config, store, self._memory)
+        known = self._find(model, kwargs.get("model"))
+        owner = f"{known.fingerprint}:{known.policy.metered.size}"
+        storage = ThreadStorage.of(config, store, owner)
+        drop_forged_marks(messages, records or (), storage)
         request = Request(*split_system(messages), kwargs, config, storage, records or (), **fields)
-        return Call(self.policy(model, kwargs), request, self._on_compaction, records is not None)
+        return Call(known.policy, request, self._on_compaction, records is not None)
+
+    def _find(self, model: object, name: str | None) -> _Known:
+        with self._lock:
+            if (key := (id(model), name)) not in self._known:
+                if not (inner := unwrap(model)):
+                    raise TypeError(f"Expected a chat model, not {type(model).__name__}.")
+                llm = renamed(inner.llm, name) if name else inner.llm
+                settings = llm, self._budget or inner.budget or Budget(), self._summarizer
+                self._known[key] = _Known(model, Policy(*settings), fingerprint(*settings))
+            return self._known[key]

@@ -11,6 +11,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import RunnableConfig
+from langgraph.errors import GraphBubbleUp
 
 from langchain_context_budget.adapters.callbacks import Watcher
 from langchain_context_budget.adapters.listeners import Listener, announce
@@ -18,7 +19,7 @@ from langchain_context_budget.adapters.lookup import look_up, remember
 from langchain_context_budget.compaction.draft import Draft, Request
 from langchain_context_budget.compaction.policy import Plan, Policy
 from langchain_context_budget.compaction.records import Compaction, Reason, describe
-from langchain_context_budget.compaction.view import in_force
+from langchain_context_budget.compaction.view import View, in_force
 from langchain_context_budget.flow import Flow, Io
 from langchain_context_budget.messages.blocks import compaction_blocks
 from langchain_context_budget.messages.documents import documents_in
@@ -42,6 +43,7 @@ class Call:
     Attributes:
         has_state: The caller keeps records in a graph's state, and has given them in the request.
         records: The compactions that this call made.
+        found: One that an earlier call made, and that the state has lost.
         truncated: The provider's usage shows that it dropped part of the prompt without a word.
         on_end: Given a streamed reply once it is whole.
     """
@@ -51,6 +53,7 @@ class Call:
     on_compaction: Listener | None
     has_state: bool
     records: list[Compaction] = field(default_factory=list)
+    found: Compaction | None = None
     truncated: bool = False
     on_end: Callable[[AIMessage], None] | None = None
 
@@ -60,22 +63,40 @@ class Call:
         notes = {"compactions": self.records, "input_truncated": self.truncated}
         return {name: note for name, note in notes.items() if note}
 
+    @property
+    def for_state(self) -> list[Compaction]:
+        """The records to add to the state."""
+        return [*filter(None, [self.found]), *self.records]
+
     def measure(self) -> Reading:
         """Read the request as it is given."""
         return self.policy.draft(self.request).reading()
 
-    def draft(self, *, any_size: bool = False) -> Flow[Draft]:
+    def draft(self, *, any_size: bool = False, rewrites: bool = False) -> Flow[Draft]:
         """The request under the record in force.
+
+        A state loses its records to a parent graph with no `compactions` key, or to a caller that
+        hands back only the messages. So storage is asked too, before anything is shed again.
 
         Args:
             any_size: Take a record that was made for a smaller model too, as `view(state)` does.
+            rewrites: Compactions are written into the transcript, so storage has none to find.
         """
         request, size = self.request, self.policy.metered.size
-        if self.has_state:
-            record = in_force(request.records, request.history, 0 if any_size else size)
+        if not self.has_state:
+            return self.policy.draft(request, (yield from look_up(request, size)))
+        record = in_force(request.records, request.history, 0 if any_size else size)
+        draft = self.policy.draft(request, record)
+        if rewrites or draft.easy or not (found := (yield from look_up(request, size))):
+            return draft
+        view = View.of(found)
+        if view.length < draft.view.length or any(r["id"] == found["id"] for r in request.records):
+            return draft
+        if view.last == request.history.chains[-1]:  # A retry of the call that made it.
+            yield from self.publish(found)
         else:
-            record = yield from look_up(request, size)
-        return self.policy.draft(request, record)
+            self.found = found
+        return self.policy.draft(request, found)
 
     def admit(
         self, draft: Draft, reason: Reason | None = None, focus: str | None = None
@@ -86,19 +107,19 @@ class Call:
     def publish(self, record: Compaction) -> Flow[None]:
         """Keep a record and announce it."""
         self.records.append(record)
-        if not self.has_state:
+        if record["view"]:
             yield from remember(self.request, record)
         yield from announce(record, self.request.config, self.on_compaction)
 
     def compact(
-        self, focus: str | None, write: Callable[[Compaction], Io] | None = None
+        self, focus: str | None, write: Callable[[list[Compaction]], Io] | None = None
     ) -> Flow[Compaction | None]:
-        """Fold the old turns now. `write` puts the record in the state before it is announced."""
+        """Fold the old turns now. `write` puts records in the state, before any is announced."""
         plan = yield from self.admit((yield from self.draft()), "requested", focus)
         if record := plan.record:
             yield from self._save_documents(record, plan.touched)
             if write:
-                yield write(record)
+                yield write([*self.for_state, record])
             yield from self.publish(record)
         return record
 
@@ -120,7 +141,7 @@ class Call:
             try:
                 result = yield send([*draft.system, *draft.messages], self._config(watcher))
                 overflow = None if streams else self._settle(draft, watcher)
-            except BudgetExceededError:
+            except BudgetExceededError, GraphBubbleUp:  # The second is an interrupt or a handoff.
                 raise
             except Exception as error:
                 failure, overflow = error, overflow_in(error)
@@ -156,6 +177,8 @@ class Call:
         """Save shed documents for `recall`: a prompt template adds some that no transcript has."""
         holders = [message for message in touched if documents_in(message)]
         if holders and self.request.toolset.recall:
+            if self.request.as_given:
+                holders = yield from self.request.as_given(holders)
             yield from originals.save(self.request.storage, record, holders)
 
     def _settle(self, draft: Draft, watcher: Watcher) -> Overflow | None:

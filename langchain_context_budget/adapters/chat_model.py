@@ -22,7 +22,7 @@ from langchain_context_budget.adapters import streams
 from langchain_context_budget.adapters.budgeter import Budgeter
 from langchain_context_budget.adapters.call import Call, Send
 from langchain_context_budget.adapters.listeners import Listener
-from langchain_context_budget.adapters.proxy import ChatProxy, swapped
+from langchain_context_budget.adapters.proxy import ChatProxy, swapped, with_inner_signature
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.digest.summarizer import SummarizerLike
@@ -187,12 +187,14 @@ class BudgetedChatModel(ChatProxy):
 
     # `with_fallbacks` reads these two return annotations at run time, to know to bind its
     # fallbacks as well.
+    @with_inner_signature
     def bind_tools(
         self, tools: Sequence[Any], *args: Any, **kwargs: Any
     ) -> Runnable[LanguageModelInput, AIMessage]:
         """Bind tools as the inner model does."""
         return self._inside(self.llm.bind_tools(tools, *args, **kwargs), tools)
 
+    @with_inner_signature
     def with_structured_output(
         self, *args: Any, **kwargs: Any
     ) -> Runnable[LanguageModelInput, Any]:

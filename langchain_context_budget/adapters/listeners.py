@@ -25,6 +25,9 @@ def current_runtime() -> Runtime[Any] | None:
 
 def announce(record: Compaction, config: RunnableConfig, listener: Listener | None) -> Flow[None]:
     """Send a record to the log, the `custom` stream, the trace and the user's listener."""
+    if "originals" in record:  # They are in it only for the checkpoint to keep.
+        record = record.copy()
+        del record["originals"]
     failed = record["summarizer"] and record["summarizer"]["failure"]
     (logger.warning if failed else logger.info)("%s", describe(record))
     if runtime := current_runtime():

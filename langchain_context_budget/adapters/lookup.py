@@ -4,15 +4,23 @@ Each is kept under the chain hash of its prefix. Asking a store for every hash o
 every call would be slow, so each lookup leaves a bookmark, and the next asks only from there.
 """
 
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+
 from langchain_context_budget.compaction.draft import Request
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.compaction.view import View, in_force, stable_prefix
 from langchain_context_budget.flow import Flow
+from langchain_context_budget.messages.documents import documents_in
+from langchain_context_budget.messages.history import History, hash_of
 
 
 def remember(request: Request, record: Compaction) -> Flow[None]:
     """Keep a record for later calls that extend this request's history."""
-    yield from request.storage.put("records", _key(record), record)
+    pairs = zip(request.history.chains, request.history.messages, strict=True)
+    sources = {chain: _sources(m) for chain, m in pairs if vars(m).get("artifact") is not None}
+    yield from request.storage.put("records", _key(record), {**record, "sources": sources})
 
 
 def look_up(request: Request, size: int) -> Flow[Compaction | None]:
@@ -24,15 +32,30 @@ def look_up(request: Request, size: int) -> Flow[Compaction | None]:
     record = None
     for at in reversed(range(len(history))):
         keys.append(key := f"{size}:{history.chains[at]}")
-        bookmark = storage.memory.get(storage.thread, "bookmarks", key)
+        bookmark = storage.memory.get(storage.thread, "bookmarks", storage.owner + key)
         if bookmark is not None or not at:
             found = yield from storage.get("records", [*keys, *filter(None, [bookmark])])
-            record, keys = in_force([*reversed(found.values())], history), []
+            own = [r for r in reversed(found.values()) if _agree(r.pop("sources", {}), history)]
+            record, keys = in_force(own, history), []
             if record or not bookmark:  # Otherwise it marks a record of another branch.
                 break
-    here = f"{size}:{stable_prefix(history)}"
+    here = f"{storage.owner}{size}:{stable_prefix(history)}"
     storage.memory.put(storage.thread, "bookmarks", here, _key(record) if record else "")
     return record
+
+
+def _sources(message: BaseMessage) -> str:
+    """A retriever's artifact names its documents. A record may repeat those, and no chain does."""
+    return hash_of(repr([(found.start, found.names) for found in documents_in(message)]))
+
+
+def _agree(sources: dict[str, Any], history: History) -> bool:
+    """Whether a record's documents have the same names here, where the text is the same."""
+    return all(
+        _sources(history.messages[history.position(chain)]) == names
+        for chain, names in sources.items()
+        if chain in history
+    )
 
 
 def _key(record: Compaction) -> str:

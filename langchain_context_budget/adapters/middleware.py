@@ -1,25 +1,30 @@
 """The middleware for `create_agent`. This module needs the `langchain` extra."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, NotRequired, cast
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from langchain_context_budget.adapters.budgeter import Budgeter
+from langchain_context_budget.adapters.call import Call
+from langchain_context_budget.adapters.handlers import Handler, Intercepted, intercepting
 from langchain_context_budget.adapters.listeners import Listener
 from langchain_context_budget.adapters.tools import recall_tool
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.compaction.records import Compaction, merge_records
 from langchain_context_budget.digest.summarizer import SummarizerLike
 from langchain_context_budget.flow import Flow, Io, adrive, drive, io
+from langchain_context_budget.internals import as_inside, model_node
 from langchain_context_budget.messages.marks import annotated
+from langchain_context_budget.messages.splices import holds_marker
 
 try:
     from langchain.agents.middleware import (
@@ -28,6 +33,7 @@ try:
         ExtendedModelResponse,
         ModelRequest,
         ModelResponse,
+        ToolCallRequest,
     )
     from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 except ModuleNotFoundError as error:
@@ -36,6 +42,16 @@ except ModuleNotFoundError as error:
     ) from error
 
 Response = ModelResponse[Any] | ExtendedModelResponse[Any]
+type ToolResult = ToolMessage | Command[Any]
+
+_CLIPPED_CALL = (
+    "Error: this call was not run. Its arguments hold a clipping marker, so they were copied from "
+    "an earlier call that has been shortened to save room, and part of the text is missing. Write "
+    "the arguments out in full."
+)
+
+_compacting = ContextVar("compacting", default=False)
+"""`compact` is running the agent's model node, only to be handed its request."""
 
 
 class BudgetAgentState(AgentState[Any]):
@@ -67,7 +83,6 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
     ) -> None:
         self.tools = [recall_tool()]
         self._budgeter = Budgeter(budget, summarizer, on_compaction)
-        self._latest: BaseChatModel | None = None
 
     @property
     def name(self) -> str:
@@ -83,7 +98,7 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         handler: Callable[[ModelRequest[Any]], ModelResponse[Any]],
     ) -> Response:
         """Admit the request, then pass it on."""
-        return drive(self._call(request, handler))
+        return drive(self._call(request, Handler(handler, is_async=False)))
 
     async def awrap_model_call(
         self,
@@ -94,7 +109,19 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         light = self._budgeter.policy(request.model, request.model_settings).is_light(
             _messages(request)
         )
-        return await adrive(self._call(request, handler), light=light)
+        return await adrive(self._call(request, Handler(handler, is_async=True)), light=light)
+
+    def wrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], ToolResult]
+    ) -> ToolResult:
+        """Run a tool, unless the model copied its arguments from a call that was clipped."""
+        return _refusal(request) or handler(request)
+
+    async def awrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[ToolResult]]
+    ) -> ToolResult:
+        """The async form of `wrap_tool_call`."""
+        return _refusal(request) or await handler(request)
 
     def compact(
         self,
@@ -103,6 +130,7 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         *,
         focus: str | None = None,
         model: BaseChatModel | None = None,
+        context: Any = None,
     ) -> Compaction | None:
         """Fold a checkpointed thread's old turns now.
 
@@ -110,12 +138,13 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
             agent: The agent that this middleware is in.
             config: Names the thread.
             focus: What the summary should keep above all.
-            model: The agent's model. By default the last that this middleware has seen.
+            model: The model to compact for. By default the one that would answer next.
+            context: The run's context, if other middleware reads one.
 
         Returns:
             The record, or `None` if there was nothing to fold.
         """
-        return drive(self._compact(agent, config, focus, model))
+        return drive(self._compact(agent, config, focus, model, context))
 
     async def acompact(
         self,
@@ -124,24 +153,30 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         *,
         focus: str | None = None,
         model: BaseChatModel | None = None,
+        context: Any = None,
     ) -> Compaction | None:
         """The async form of `compact`."""
-        return await adrive(self._compact(agent, config, focus, model))
+        return await adrive(self._compact(agent, config, focus, model, context))
 
-    def _call(self, given: ModelRequest[Any], handler: Callable[..., Any]) -> Flow[Response]:
-        self._latest = given.model
-        config = var_child_runnable_config.get() or RunnableConfig()
+    def _open(self, given: ModelRequest[Any], handler: Handler, config: RunnableConfig) -> Call:
         store = getattr(given.runtime, "store", None)
         records: Any = given.state.get("compactions") or ()
-        call = self._budgeter.open(
-            given.model, _messages(given), _keywords(given), config, store, records
-        )
+        return self._budgeter.open(
+            given.model, _messages(given), _keywords(given), config, store, records,
+            as_given=partial(handler.as_given, given, config),
+        )  # fmt: skip
+
+    def _call(self, given: ModelRequest[Any], handler: Handler) -> Flow[Response]:
+        config = var_child_runnable_config.get() or RunnableConfig()
+        if _compacting.get():
+            raise Intercepted(given, handler)
+        call = self._open(given, handler, config)
 
         def send(messages: list[BaseMessage], config: RunnableConfig) -> Io:
             changes: dict[str, Any] = {"messages": messages}
             if given.system_message:
                 changes["system_message"] = messages.pop(0)
-            return _within(config, handler, given.override(**changes))
+            return handler.send(given.override(**changes), config)
 
         response = yield from call.send(send)
         if call.metadata:
@@ -150,8 +185,8 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
                 annotated(m, notes) if isinstance(m, AIMessage) else m for m in response.result
             ]
             response = replace(response, result=result)
-        if call.records:
-            return ExtendedModelResponse(response, Command(update={"compactions": call.records}))
+        if records := call.for_state:
+            return ExtendedModelResponse(response, Command(update={"compactions": records}))
         return cast(Response, response)
 
     def _compact(
@@ -160,19 +195,49 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         config: RunnableConfig,
         focus: str | None,
         model: BaseChatModel | None,
+        context: Any,
     ) -> Flow[Compaction | None]:
-        if not (model := model or self._latest):
-            raise ValueError("This middleware has not seen the agent's model yet. Pass model=...")
-        state = (yield io(agent.get_state, agent.aget_state, config)).values
-        messages, records = state.get("messages", []), state.get("compactions", ())
-        call = self._budgeter.open(
-            model, messages, {"tools": self.tools}, config, agent.store, records
-        )
+        """The agent's next request is built by running its model node as far as this middleware.
 
-        def write(record: Compaction) -> Io:
-            return io(agent.update_state, agent.aupdate_state, config, {"compactions": [record]})
+        Only so is the summarizer kept from what other middleware hides or redacts.
+        """
+        state = (yield io(agent.get_state, agent.aget_state, config)).values
+        if "compactions" not in agent.channels:
+            raise ValueError("This agent was not built with ContextBudgetMiddleware.")
+        if not state.get("messages"):
+            return None
+        node, inside = model_node(agent), as_inside(agent, config, context)
+        quiet = {"configurable": inside["configurable"], "callbacks": []}
+        stopped = yield intercepting(_handing_over(io(node.invoke, node.ainvoke, state, quiet)))
+        if not stopped:
+            raise ValueError("The agent's next request does not reach this middleware.")
+        given, handler = stopped
+        call = self._open(given.override(model=model or given.model), handler, inside)
+
+        def write(records: list[Compaction]) -> Io:
+            return io(agent.update_state, agent.aupdate_state, config, {"compactions": records})
 
         return (yield from call.compact(focus, write))
+
+
+def _handing_over(wait: Io) -> Io:
+    def run() -> Any:
+        with _compacting.set(True):
+            return wait.run()
+
+    async def arun() -> Any:
+        with _compacting.set(True):
+            return await wait.arun()
+
+    return Io(run, arun)
+
+
+def _refusal(request: ToolCallRequest) -> ToolMessage | None:
+    """`recall` is exempt: it changes nothing, and a marker is a fair thing to search for."""
+    call = request.tool_call
+    if call["name"] == "recall" or not holds_marker(call["args"]):
+        return None
+    return ToolMessage(_CLIPPED_CALL, name=call["name"], tool_call_id=call["id"], status="error")
 
 
 def _messages(request: ModelRequest[Any]) -> list[BaseMessage]:
@@ -195,25 +260,3 @@ def _keywords(request: ModelRequest[Any]) -> dict[str, Any]:
         ]
         keywords |= {"tools": [*request.tools, *tools], "tool_choice": "any"}
     return keywords | request.model_settings
-
-
-def _within(config: RunnableConfig, handler: Callable[..., Any], request: ModelRequest[Any]) -> Io:
-    """The agent calls its model with no config, so the config is passed in the context."""
-
-    @contextmanager
-    def context() -> Iterator[None]:
-        token = var_child_runnable_config.set(config)
-        try:
-            yield
-        finally:
-            var_child_runnable_config.reset(token)
-
-    def run() -> Any:
-        with context():
-            return handler(request)
-
-    async def arun() -> Any:
-        with context():
-            return await handler(request)
-
-    return Io(run, arun)

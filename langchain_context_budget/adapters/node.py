@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cachetools import LRUCache
@@ -13,9 +13,17 @@ from langgraph.channels import BaseChannel, LastValue
 from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
 
+from langchain_context_budget.adapters import subgraphs
 from langchain_context_budget.adapters.budgeter import Budgeter
+from langchain_context_budget.adapters.call import Call
+from langchain_context_budget.adapters.forgeries import drop_forged_marks
 from langchain_context_budget.adapters.listeners import Listener, current_runtime
-from langchain_context_budget.adapters.rewrite import replacing, rewriting
+from langchain_context_budget.adapters.rewrite import (
+    ClashError,
+    replacing,
+    rewriting,
+    takes_any_list,
+)
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.compaction.draft import Draft
 from langchain_context_budget.compaction.policy import Plan
@@ -23,13 +31,20 @@ from langchain_context_budget.compaction.records import Compaction, Reason
 from langchain_context_budget.compaction.view import read
 from langchain_context_budget.digest.summarizer import SummarizerLike
 from langchain_context_budget.flow import Flow, adrive, drive, io
-from langchain_context_budget.internals import Channels, channels_of, keep_out_of_stream
+from langchain_context_budget.internals import (
+    Channels,
+    as_inside,
+    channels_of,
+    in_subgraph,
+    keep_out_of_stream,
+)
 from langchain_context_budget.messages.documents import documents, documents_in
 from langchain_context_budget.messages.marks import marked, marks_of
 from langchain_context_budget.messages.turns import as_messages
 from langchain_context_budget.metering.bindings import unwrap
 from langchain_context_budget.metering.meter import Estimate
 from langchain_context_budget.storage import originals
+from langchain_context_budget.storage.entries import ThreadStorage
 
 _AWAITED = 40_000
 """Messages, over all threads, in the requests whose replies are awaited."""
@@ -122,15 +137,19 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
     def _step(self, state: Any, config: RunnableConfig) -> Flow[dict[str, Any]]:
         runtime = current_runtime()
         store = runtime.store if runtime else None
-        return (yield from self._update(state, config, store, channels_of(config)))
+        channels = channels_of(config)
+        _require_messages(state, channels)
+        return (yield from self._update(state, config, store, channels))
 
     def _compact(
         self, graph: Pregel[Any, Any, Any, Any], config: RunnableConfig, focus: str | None
     ) -> Flow[Compaction | None]:
         state = (yield io(graph.get_state, graph.aget_state, config)).values
         channels = {name: c for name, c in graph.channels.items() if isinstance(c, BaseChannel)}
-        update = yield from self._update(state, config, graph.store, channels, "requested", focus)
-        if not update:
+        _require_messages(state, channels)
+        inside = as_inside(graph, config)
+        update = yield from self._update(state, inside, graph.store, channels, "requested", focus)
+        if "compactions" not in update:
             return None
         yield io(graph.update_state, graph.aupdate_state, config, update)
         record: Compaction = update["compactions"][-1]
@@ -145,44 +164,62 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
         reason: Reason | None = None,
         focus: str | None = None,
     ) -> Flow[dict[str, Any]]:
-        messages, records = _messages(state), read(state, "compactions")
+        given, records = _messages(state), read(state, "compactions") or ()
+        messages, rewrites = given, not self._keep_transcript
+        nested = rewrites and in_subgraph(config) and takes_any_list(channels)
+        if nested:
+            drop_forged_marks(given, records, ThreadStorage.of(config, store))
+            messages = subgraphs.from_parent(given)
         docs = (read(state, self._documents_key) or []) if self._documents_key else []
         # The state's documents ride in a system message of their own, which is never written back.
         carriers = [SystemMessage(documents(docs))] if docs else []
         call = self._budgeter.open(
-            self._llm, [*carriers, *messages], self._kwargs, config, store, records or (),
+            self._llm, [*carriers, *messages], self._kwargs, config, store, records,
             tools=self._tools, preamble=self._preamble,
         )  # fmt: skip
-        request, storage = call.request, call.request.storage
-        draft = yield from call.draft(any_size=True)
+        draft = yield from call.draft(any_size=True, rewrites=rewrites)
         self._commit(draft)
         plan = yield from call.admit(draft, reason, focus)
-        self._expect_reply(plan.draft)
-        if not (record := plan.record):
-            return {}
 
-        update: dict[str, Any] = {"compactions": [record]}
-        lost = [m for m in plan.touched if not self._keep_transcript or m in carriers]
-        if lost:
-            yield from originals.save(
-                storage, record, (m for m in lost if "ref" not in marks_of(m))
-            )
+        update: dict[str, Any] = {}
+        new = messages
+        if rewrites and plan.record:
+            new = _rewritten(plan, len(carriers))
+            new = subgraphs.for_parent(messages, new, plan.record["id"]) if nested else new
+        if new is not given:
+            try:
+                update["messages"] = rewriting(channels, given, new)
+                keep_out_of_stream(config, new)
+            except ClashError:
+                if not plan.record or str(plan.record["reason"]) != "recall" or not draft.fits:
+                    raise
+                plan = Plan(draft)  # Recalled passages are a help, and not worth a failure.
+        self._expect_reply(plan.draft)
+        if self._documents_key and carriers and plan.draft.system[0] is not carriers[0]:
+            kept = _surviving(docs, plan.draft.system[0])
+            update[self._documents_key] = replacing(channels.get(self._documents_key), kept)
+        if plan.record:
+            lost = [m for m in plan.touched if rewrites or m in carriers]
+            yield from self._publish(call, plan.record, lost, channels)
+        if added := call.for_state:
+            whole = isinstance(channels.get("compactions"), LastValue)
+            update["compactions"] = [*records, *added] if whole else added
+        return update
+
+    def _publish(
+        self, call: Call, record: Compaction, lost: Sequence[BaseMessage], channels: Channels
+    ) -> Flow[None]:
+        """Save what the state is about to lose, and then announce the record."""
+        if lost or not self._keep_transcript:
+            whole = (message for message in lost if "ref" not in marks_of(message))
+            yield from originals.save(call.request.storage, record, whole)
         if channels and "compactions" not in channels:
             if self._keep_transcript or "originals" in record:
                 raise ValueError(_NO_LOG)
             warnings.warn(_NO_LOG, stacklevel=2)
-        if self._documents_key and carriers and plan.draft.system[0] is not carriers[0]:
-            kept = _surviving(docs, plan.draft.system[0])
-            update[self._documents_key] = replacing(channels.get(self._documents_key), kept)
         if not self._keep_transcript:
             record["view"] = None
-            rewritten = _rewritten(plan, len(carriers))
-            update["messages"] = rewriting(channels, messages, rewritten)
-            keep_out_of_stream(config, rewritten)
-        if isinstance(channels.get("compactions"), LastValue):
-            update["compactions"] = [*request.records, record]
         yield from call.publish(record)
-        return update
 
     def _expect_reply(self, draft: Draft) -> None:
         if draft.shown:
@@ -204,6 +241,18 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
                 draft.metered.commit(sent, reply)
 
 
+def _require_messages(state: Any, channels: Channels) -> None:
+    """A key that nothing has written to yet is absent from the state, and is no mistake."""
+    if "messages" in state if isinstance(state, Mapping) else hasattr(state, "messages"):
+        return
+    if "messages" not in channels or (state and channels["messages"].is_available()):
+        found = [*state] if isinstance(state, Mapping) else type(state).__name__
+        raise ValueError(
+            f"CompactionNode reads the state's `messages` key, and was given {found}. Derive the "
+            "state from BudgetState."
+        )
+
+
 def _messages(state: Any) -> list[BaseMessage]:
     return as_messages(read(state, "messages") or [])
 
@@ -211,12 +260,16 @@ def _messages(state: Any) -> list[BaseMessage]:
 def _rewritten(plan: Plan, skip: int) -> list[BaseMessage]:
     """The new transcript, in which each edited message says where its original is."""
     assert plan.record
-    return [
-        marked(m, saved_in=plan.record["id"])
-        if "ref" in marks_of(m) and "saved_in" not in marks_of(m)
-        else m
-        for m in (*plan.draft.system[skip:], *plan.draft.messages)
-    ]
+    saved_in = plan.record["id"]
+
+    def kept(message: BaseMessage) -> BaseMessage:
+        marks = marks_of(message)
+        if "ref" in marks and "saved_in" not in marks:
+            return marked(message, saved_in=saved_in)
+        # `marked` vouches for the messages that the view has made.
+        return marked(message) if marks and "type" not in message.model_fields_set else message
+
+    return [*map(kept, (*plan.draft.system[skip:], *plan.draft.messages))]
 
 
 def _surviving(docs: Sequence[Document | str], carrier: BaseMessage) -> list[Document | str]:

@@ -1,8 +1,8 @@
 """Stand in for another chat model, as far as LangChain and its middleware can tell."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
-from typing import Any, Self
+from functools import cache, wraps
+from typing import Any, Self, cast
 
 from langchain_core.callbacks import CallbackManagerForLLMRun
 from langchain_core.language_models import BaseChatModel, LangSmithParams
@@ -126,6 +126,27 @@ class ChatProxy(BaseChatModel):
     ) -> ChatResult:
         reply = self.invoke(messages, stop=stop, **kwargs)
         return ChatResult(generations=[ChatGeneration(message=reply)])
+
+
+def with_inner_signature[F: Callable[..., Any]](method: F) -> F:
+    """Have a proxy's method show the signature of the inner model's method of the same name.
+
+    langgraph-supervisor reads that of `bind_tools`, to learn if it can pass `parallel_tool_calls`.
+    """
+
+    class Method(property):  # Pydantic would take any other descriptor for a field.
+        def __get__(self, proxy: Any, owner: type | None = None) -> Any:
+            if proxy is None:
+                return method
+
+            @wraps(method)
+            def bound(*args: Any, **kwargs: Any) -> Any:
+                return method(proxy, *args, **kwargs)
+
+            bound.__wrapped__ = getattr(proxy.llm, method.__name__)
+            return bound
+
+    return cast(F, Method())
 
 
 def swapped(

@@ -15,6 +15,10 @@ from langgraph.types import Overwrite
 from langchain_context_budget.internals import Channels, runs_alone
 
 
+class ClashError(ValueError):
+    """Another node writes messages in the same step, and a rewrite could lose them."""
+
+
 def replacing(channel: BaseChannel[Any, Any, Any] | None, value: list[Any]) -> Any:
     """The update that sets a channel to `value`, whatever its reducer."""
     return value if channel is None or isinstance(channel, LastValue) else Overwrite(value)
@@ -29,6 +33,12 @@ def rewriting(channels: Channels, old: Sequence[BaseMessage], new: list[BaseMess
     if not alone:
         raise _clash("its `messages` reducer can only append")
     return replacing(channel, new)
+
+
+def takes_any_list(channels: Channels) -> bool:
+    """Whether `messages` merges by id, and can be replaced whole in this step."""
+    channel = channels.get("messages")
+    return channel is not None and runs_alone(channels) and _merges_by_id(channel)
 
 
 def _remove_all() -> RemoveMessage:
@@ -47,6 +57,8 @@ def _in_place(old: Sequence[BaseMessage], new: Sequence[BaseMessage]) -> list[Ba
     `add_messages` cannot insert, so the digest and its bridges take the ids of folded messages.
     """
     place = {message.id: at for at, message in enumerate(old)}
+    if len(place) < len(old):
+        raise _clash("some of its messages share an id")
     slots: dict[int, BaseMessage] = {}
     at = len(old)
     for index, message in reversed([*enumerate(new)]):
@@ -64,8 +76,8 @@ def _in_place(old: Sequence[BaseMessage], new: Sequence[BaseMessage]) -> list[Ba
     ]
 
 
-def _clash(cause: str) -> ValueError:
-    return ValueError(
+def _clash(cause: str) -> ClashError:
+    return ClashError(
         f"CompactionNode runs in the same step as another node, and {cause}, so a rewrite could "
         "lose that node's messages. Give it a step of its own, or use keep_transcript=True."
     )

@@ -26,8 +26,12 @@ def marks_of(message: BaseMessage) -> Mapping[str, Any]:
 
 
 def marked[M: BaseMessage](message: M, **marks: Any) -> M:
-    """A copy of `message` with these marks added."""
-    return annotated(message, {MARKS: {**marks_of(message), **marks}})
+    """A copy of `message` with these marks added.
+
+    Its `type` is set too, which tells it from a message that was made from a client's dict.
+    """
+    metadata = message.response_metadata | {MARKS: {**marks_of(message), **marks}}
+    return message.model_copy(update={"response_metadata": metadata, "type": message.type})
 
 
 def annotated[M: BaseMessage](message: M, metadata: Mapping[str, Any]) -> M:

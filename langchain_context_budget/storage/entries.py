@@ -1,4 +1,4 @@
-"""Keep summaries, records and originals: in a LangGraph store, or in bounded memory.
+"""Keep a thread's summaries, notes, records and originals: in a store, or in bounded memory.
 
 An entry is `{"format": 1, "json": "..."}` under `("context_budget", thread, kind)`. The value is
 ASCII JSON in a string because Postgres's `jsonb` refuses NUL and lone surrogates.
@@ -6,90 +6,88 @@ ASCII JSON in a string because Postgres's `jsonb` refuses NUL and lone surrogate
 
 import json
 import logging
-import threading
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
-from weakref import WeakSet
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+from uuid import uuid4
+from weakref import WeakKeyDictionary
 
-from cachetools import LRUCache
 from langchain_core.runnables import RunnableConfig
 from langgraph.store.base import BaseStore, GetOp, Op, PutOp, SearchOp, TTLConfig
 
-from langchain_context_budget.flow import Flow, Io, adrive, drive, io
+from langchain_context_budget.flow import Flow, Io, adrive, drive, io, within
+from langchain_context_budget.internals import checkpointer_of
 from langchain_context_budget.messages.history import forget_histories, hash_of
+from langchain_context_budget.storage import checkpoints
 from langchain_context_budget.storage.formats import FORMAT, check_format
+from langchain_context_budget.storage.memory import Memory
 
 Kind = Literal["summaries", "notes", "jobs", "records", "originals", "leases"]
 
 logger = logging.getLogger("langchain_context_budget")
 
 _ROOT = "context_budget"
-_MEMORY_BYTES = 32 * 2**20
-_BYTES_PER_ENTRY = 400
 _BATCH = 1_000
+_STORE_SECONDS = 5.0
+_FORGET_SECONDS = 60.0
+_REST_SECONDS = 30.0
+"""How long a store that has timed out is left alone, so that one call does not wait many times."""
+
+MEMORY = Memory(64 * 2**20)
+"""Entries that no store took. They outlive the wrapper, node or middleware that made them."""
+
+ORIGINALS = Memory(32 * 2**20)
+"""Originals that nothing else took. They are large, and would crowd out the rest."""
 
 
-class Memory:
-    """The most recently used entries, by thread, kind and key. Safe to share between threads."""
-
-    def __init__(self, size: int = _MEMORY_BYTES) -> None:
-        self._entries: LRUCache[tuple[str, str, str], str] = LRUCache(
-            size, lambda text: len(text) + _BYTES_PER_ENTRY
-        )
-        self._lock = threading.Lock()
-        with _memories_lock:
-            _memories.add(self)
-
-    def get(self, thread: str, kind: str, key: str) -> str | None:
-        """An entry, if it is still here."""
-        with self._lock:
-            return self._entries.get((thread, kind, key))
-
-    def put(self, thread: str, kind: str, key: str, text: str) -> bool:
-        """Keep an entry. False if it alone is larger than the memory."""
-        if fits := len(text) + _BYTES_PER_ENTRY <= self._entries.maxsize:
-            with self._lock:
-                self._entries[thread, kind, key] = text
-        return fits
-
-    def delete(self, thread: str, kind: str, key: str) -> None:
-        """Drop an entry, if it is here."""
-        with self._lock:
-            self._entries.pop((thread, kind, key), None)
-
-    def forget(self, thread: str) -> None:
-        """Drop one thread's entries."""
-        with self._lock:
-            for key in [key for key in self._entries if key[0] == thread]:
-                del self._entries[key]
+@dataclass
+class _StoreStatus:
+    name: str = field(default_factory=lambda: uuid4().hex)
+    resting_until: float = 0.0
 
 
-_memories: WeakSet[Memory] = WeakSet()
-_memories_lock = threading.Lock()
-
-ORIGINALS = Memory()
-"""Originals that no store took. All nodes share it, so that `recall` can find them."""
+_stores: WeakKeyDictionary[BaseStore, _StoreStatus] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class ThreadStorage:
-    """One thread's entries. Memory takes those that there is no store for, or that it refuses."""
+    """One thread's entries.
+
+    What there is no store for, or what the store refuses, goes to memory. Originals cannot be made
+    again, so they go to the graph's checkpointer too, if it has one.
+
+    Attributes:
+        thread: The thread's label.
+        owner: Names the settings and the store. Only their own summaries and records are found in
+            memory. The other kinds are the whole thread's, so that `recall` finds them.
+        config: The config of the call, which leads to the checkpointer.
+    """
 
     thread: str
     store: BaseStore | None
-    memory: Memory
+    owner: str
+    config: RunnableConfig = field(repr=False, compare=False)
 
     @classmethod
-    def of(cls, config: RunnableConfig, store: BaseStore | None, memory: Memory) -> ThreadStorage:
+    def of(
+        cls, config: RunnableConfig, store: BaseStore | None, owner: object = ""
+    ) -> ThreadStorage:
         """The storage of the thread that a call belongs to."""
         settings = config.get("configurable", {})
-        return cls(_label(settings.get("thread_id", settings.get("session_id"))), store, memory)
+        thread_id = settings.get("thread_id")
+        label = _label(settings.get("session_id") if thread_id is None else thread_id)
+        return cls(label, store, f"{owner}:{'' if store is None else _status(store).name}:", config)
+
+    @property
+    def memory(self) -> Memory:
+        """The process's memory, for what is of no use to another worker."""
+        return MEMORY
 
     def get(self, kind: Kind, keys: Sequence[str]) -> Flow[dict[str, Any]]:
         """The entries that can be had, in the order of `keys`."""
-        memory = self._memory(kind)
-        found = {key: memory.get(self.thread, kind, key) for key in keys}
+        memory = _memory(kind)
+        found = {key: memory.get(self.thread, kind, self._own(kind, key)) for key in keys}
         missing = [key for key, text in found.items() if text is None]
         refresh = self._ttl.get("refresh_on_read", True)
         for start in range(0, len(missing), _BATCH):
@@ -97,23 +95,27 @@ class ThreadStorage:
             ops = [GetOp(self._space(kind), key, refresh) for key in asked]
             if (items := (yield from self._try(ops))) is None:
                 break
-            for item in filter(None, items):
-                check_format(item.value)
-                found[item.key] = item.value["json"]
+            found |= {item.key: _text(item.value) for item in filter(None, items)}
+        for key in missing if kind == "originals" else ():
+            if found[key] is None and (entry := (yield from self._checkpointed(key))):
+                found[key] = _text(entry)
         return {key: json.loads(text) for key, text in found.items() if text is not None}
 
     def put(self, kind: Kind, key: str, value: Any) -> Flow[bool]:
-        """Keep an entry. False if the store failed, or there is none and memory is too small."""
+        """Keep an entry. False if only memory took it from a failing store, or if nothing did."""
         text = json.dumps(value)
         entry = {"format": FORMAT, "json": text}
         op = PutOp(self._space(kind), key, entry, index=False, ttl=self._ttl.get("default_ttl"))
         if (yield from self._try([op])) is not None:
             return True
-        return self._memory(kind).put(self.thread, kind, key, text) and self.store is None
+        kept = _memory(kind).put(self.thread, kind, self._own(kind, key), text)
+        if kind == "originals" and (yield from self._checkpointed(key, entry)):
+            return True
+        return kept and self.store is None
 
     def delete(self, kind: Kind, key: str) -> Flow[None]:
-        """Drop an entry, wherever it is."""
-        self._memory(kind).delete(self.thread, kind, key)
+        """Drop an entry from memory and from the store."""
+        _memory(kind).delete(self.thread, kind, self._own(kind, key))
         yield from self._try([PutOp(self._space(kind), key, None)])
 
     def lacks(self, kind: Kind, key: str) -> Flow[bool]:
@@ -128,17 +130,34 @@ class ThreadStorage:
     def _space(self, kind: Kind) -> tuple[str, ...]:
         return _ROOT, self.thread, kind
 
-    def _memory(self, kind: Kind) -> Memory:
-        return ORIGINALS if kind == "originals" else self.memory
+    def _own(self, kind: Kind, key: str) -> str:
+        return self.owner + key if kind in ("summaries", "records") else key
 
     def _try(self, ops: Sequence[Op]) -> Flow[list[Any] | None]:
-        if self.store is None:
+        """The store's results, or `None` if there is no store, or if it fails or is too slow."""
+        if self.store is None or time.monotonic() < _status(self.store).resting_until:
             return None
         try:
-            return list((yield _batch(self.store, ops)))
+            return list((yield within(_STORE_SECONDS, _batch(self.store, ops))))
         except Exception as error:
+            if isinstance(error, TimeoutError):
+                _status(self.store).resting_until = time.monotonic() + _REST_SECONDS
             logger.warning("The store failed with %s; going on without it.", type(error).__name__)
             return None
+
+    def _checkpointed(self, key: str, entry: dict[str, Any] | None = None) -> Flow[Any]:
+        """Read originals from the checkpointer, or write `entry` there. `None` if that fails."""
+        thread_id = self.config.get("configurable", {}).get("thread_id")
+        if thread_id is None or (saver := checkpointer_of(self.config)) is None:
+            return None
+        try:
+            if entry is None:
+                return (yield from checkpoints.read(saver, thread_id, f"{_ROOT}:{key}"))
+            yield from checkpoints.write(saver, thread_id, f"{_ROOT}:{key}", entry)
+        except Exception as error:
+            logger.warning("The checkpointer failed with %s on originals.", type(error).__name__)
+            return None
+        return entry
 
 
 _forgetters: list[Callable[[str], object]] = []
@@ -150,35 +169,58 @@ def on_forget[F: Callable[[str], object]](callback: F) -> F:
     return callback
 
 
-def forget(thread_id: object, store: BaseStore | None = None) -> None:
+def forget(thread_id: object, store: BaseStore | None = None) -> int:
     """Delete all that this package holds for a thread, in `store` and in this process.
 
-    The thread's checkpoints, which hold its records, are the checkpointer's to delete. A summary
-    that is being written in the background, by any worker, is thrown away when it arrives.
+    What is in the thread's checkpointer is the checkpointer's to delete. A summary that is being
+    written in the background, by any worker, is thrown away when it arrives.
+
+    Args:
+        thread_id: The config's `thread_id` or `session_id`. `None` names all calls with neither.
+        store: The store that those calls used.
+
+    Returns:
+        The number of entries that were deleted.
 
     Raises:
-        Exception: Whatever the store raises, so that a failed deletion is never taken for done.
+        Exception: Whatever the store raises, or `TimeoutError` if it hangs, so that a failed
+            deletion is never taken for done.
     """
-    drive(_forget(_label(thread_id), store))
+    return drive(_forget(_label(thread_id), store))
 
 
-async def aforget(thread_id: object, store: BaseStore | None = None) -> None:
+async def aforget(thread_id: object, store: BaseStore | None = None) -> int:
     """The async form of `forget`."""
-    await adrive(_forget(_label(thread_id), store))
+    return await adrive(_forget(_label(thread_id), store))
 
 
-def _forget(thread: str, store: BaseStore | None) -> Flow[None]:
-    with _memories_lock:
-        memories = list(_memories)
-    for memory in memories:
-        memory.forget(thread)
+def _forget(thread: str, store: BaseStore | None) -> Flow[int]:
+    kinds = [*MEMORY.forget(thread), *ORIGINALS.forget(thread)]
+    deleted = sum(kind in get_args(Kind) for kind in kinds)
     forget_histories()
     for callback in _forgetters:
         callback(thread)
+    search = [SearchOp((_ROOT, thread), limit=100)]
     while store is not None and (
-        items := (yield _batch(store, [SearchOp((_ROOT, thread), limit=100)]))[0]
+        items := (yield within(_FORGET_SECONDS, _batch(store, search)))[0]
     ):
-        yield _batch(store, [PutOp(item.namespace, item.key, None) for item in items])
+        deletions = [PutOp(item.namespace, item.key, None) for item in items]
+        yield within(_FORGET_SECONDS, _batch(store, deletions))
+        deleted += len(items)
+    return deleted
+
+
+def _memory(kind: Kind) -> Memory:
+    return ORIGINALS if kind == "originals" else MEMORY
+
+
+def _status(store: BaseStore) -> _StoreStatus:
+    return _stores.get(store) or _stores.setdefault(store, _StoreStatus())
+
+
+def _text(entry: dict[str, Any]) -> str:
+    check_format(entry)
+    return str(entry["json"])
 
 
 def _batch(store: BaseStore, ops: Sequence[Op]) -> Io:

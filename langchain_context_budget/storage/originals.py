@@ -51,15 +51,20 @@ def load(
 
 
 def saved_in(messages: Iterable[BaseMessage]) -> list[str]:
-    """The compactions that hold the originals of the edited ones among these messages."""
-    return sorted({marks["saved_in"] for marks in map(marks_of, messages) if "saved_in" in marks})
+    """The compactions that these messages name as holding originals: their own, or folded ones."""
+    names: list[str] = []
+    for marks in filter(None, map(marks_of, messages)):
+        names += marks.get("rewrite", {}).get("saves", ())
+        names += [marks["saved_in"]] if "saved_in" in marks else []
+    return [*dict.fromkeys(names)]
 
 
 def restore(
     storage: ThreadStorage, records: Iterable[Mapping[str, Any]], messages: Sequence[BaseMessage]
 ) -> Flow[list[BaseMessage]]:
     """These messages, with the original in the place of each that an earlier rewrite edited."""
-    found = yield from load(storage, saved_in(messages), records)
+    names = saved_in(message for message in messages if "ref" in marks_of(message))
+    found = yield from load(storage, names, records)
     saved = dict(entry for entries in found.values() for entry in entries)
     return [saved.get(marks_of(message).get("ref", ""), message) for message in messages]
 

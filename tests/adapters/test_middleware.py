@@ -144,9 +144,7 @@ def test_compact_folds_a_checkpointed_thread_on_demand():
     create_agent(model, checkpointer=saver).invoke({"messages": history()}, THREAD)
     middleware = budget(summarizer=prompts)
     agent = create_agent(model, middleware=[middleware], checkpointer=saver)
-    with pytest.raises(ValueError, match="model="):
-        middleware.compact(agent, THREAD)
-    record = middleware.compact(agent, THREAD, focus="the migration", model=model)
+    record = middleware.compact(agent, THREAD, focus="the migration")
     assert agent.invoke({"messages": ["More?"]}, THREAD)["compactions"] == [record]
     assert digests(model.requests[-1]) and "the migration" in prompts[0]
 

@@ -11,6 +11,7 @@ from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
 from langchain_context_budget import BudgetExceededError, BudgetState, CompactionNode, view
+from langchain_context_budget.compaction.policy import Policy
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.support.conversation import (
     TASK,
@@ -186,6 +187,19 @@ def test_a_parallel_nodes_message_is_kept_in_its_place(model, name, loop):
 def test_a_rewrite_that_could_lose_a_parallel_message_is_refused(model):
     with pytest.raises(ValueError, match="keep_transcript=True"):
         beside(model, "other", Appending).invoke({"messages": history()})
+
+
+def test_recalled_passages_that_cannot_be_inserted_are_skipped(model, monkeypatch):
+    admit = Policy.admit
+
+    def recalling(self, draft, reason, focus):
+        plan = yield from admit(self, draft, "requested", focus)
+        plan.record["reason"] = "recall"
+        return plan
+
+    monkeypatch.setattr(Policy, "admit", recalling)
+    state = beside(model, "other", Appending).invoke({"messages": history(20)})
+    assert state["messages"][:-1] == history(20) and "compactions" not in state
 
 
 @pytest.mark.parametrize("keep", [True, False])

@@ -276,9 +276,9 @@ def test_a_mistaken_call_gets_a_plain_reply(args, reply):
 
 
 def test_it_says_so_when_originals_are_gone():
-    run = Run("node")
+    run = Run("node", store := InMemoryStore())
     run.send(*opening(), AIMessage("The kiln cracked."), HumanMessage("I see."), *small_talk())
-    forget(run.config["configurable"]["thread_id"])
+    forget(run.config["configurable"]["thread_id"], store)
     assert run.recall(query="kiln").endswith("could not be read from storage.]")
 
 

@@ -11,7 +11,7 @@ from langgraph.store.base import GetOp, PutOp
 from langgraph.store.memory import InMemoryStore
 
 from langchain_context_budget import Budget, aforget, forget
-from langchain_context_budget.storage.entries import Memory
+from langchain_context_budget.storage.memory import Memory
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.support import format_1
 from tests.support.agents import agent_on, saved_messages, stored, thread

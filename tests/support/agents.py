@@ -14,7 +14,7 @@ from langchain_context_budget import (
 )
 from langchain_context_budget.flow import drive
 from langchain_context_budget.storage import originals
-from langchain_context_budget.storage.entries import Memory, ThreadStorage
+from langchain_context_budget.storage.entries import MEMORY, ORIGINALS, ThreadStorage
 
 
 def agent_on(entry, model, tools=(), *, checkpointer=None, store=None, **options):
@@ -35,6 +35,12 @@ def agent_on(entry, model, tools=(), *, checkpointer=None, store=None, **options
     return graph.add_edge(START, first).add_edge("tools", first).compile(**saving)
 
 
+def restart():
+    """Lose all that the process remembers."""
+    MEMORY.clear()
+    ORIGINALS.clear()
+
+
 def thread(name):
     return {"configurable": {"thread_id": name}}
 
@@ -46,6 +52,6 @@ def stored(store):
 
 def saved_messages(state, config, store):
     """The originals that a thread's records name."""
-    storage, records = ThreadStorage.of(config, store, Memory()), state["compactions"]
+    storage, records = ThreadStorage.of(config, store), state["compactions"]
     found = drive(originals.load(storage, [record["id"] for record in records], records))
     return [message for entries in found.values() for _, message in entries]
