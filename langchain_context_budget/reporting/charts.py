@@ -34,7 +34,9 @@ class Chart:
     @cached_property
     def most(self) -> float:
         """The top of the axis. It leaves out a window that the conversation never nears."""
-        return max(min(self.run.window * _HEADROOM, self.run.bare_peak * 3), 10)
+        run = self.run
+        ceiling = min(run.window * _HEADROOM, 2 * (run.budget.max_prompt or run.window))
+        return max(min(ceiling, run.bare_peak * 3), 10)
 
     def x(self, turn: float) -> float:
         """Where a turn goes."""

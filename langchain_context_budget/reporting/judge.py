@@ -20,6 +20,8 @@ from langchain_context_budget.reporting.questions import Excerpt, Question, exce
 BATCH = 20
 """The most answers that are graded in one request."""
 
+_TOO_LONG = "(nothing, as the request was too long for it)"
+
 
 class NoQuestionsError(ValueError):
     """There is nothing to ask."""
@@ -38,7 +40,7 @@ class Judge:
         self._ask, self._count = ask, metered.meter.count
         # The rest is for a long reply, and for counts that are estimates.
         self._room = metered.room({}).limit * 2 // 3
-        self._unusable: dict[str, str] = {}
+        self._unusable: dict[int, str] = {}
 
     def excerpts(self, messages: Sequence[BaseMessage], wanted: int) -> list[Excerpt]:
         """What to show it, a request at a time, to get this many questions."""
@@ -47,8 +49,10 @@ class Judge:
     def write(self, excerpt: Excerpt) -> list[Question]:
         """Its questions about an excerpt, which may be fewer than were wanted."""
         reply = self._reply(excerpt.prompt)
+        if reply is _TOO_LONG and len(excerpt.pieces) > 1:
+            return [question for half in excerpt.halves() for question in self.write(half)]
         if not (questions := excerpt.questions_in(reply)):
-            self._unusable[excerpt.text] = reply
+            self._unusable[excerpt.pieces[0][0]] = reply
         return questions
 
     def no_questions(self) -> NoQuestionsError:
@@ -79,4 +83,4 @@ class Judge:
         except Exception as error:
             if not overflow_in(error):
                 raise
-            return "(the request was too long for it)"
+            return _TOO_LONG

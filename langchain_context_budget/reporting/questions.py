@@ -53,16 +53,21 @@ class Question:
 
 @dataclass(frozen=True)
 class Excerpt:
-    """Consecutive turns, and how many questions are wanted about them."""
+    """Consecutive messages, each as its turn and its text, and how many questions are wanted."""
 
-    text: str
-    turns: range
+    pieces: tuple[tuple[int, str], ...]
     count: int
 
     @property
     def prompt(self) -> str:
         """The request for the writer."""
-        return _PROMPT.format(turns=self.text, count=self.count)
+        return _PROMPT.format(turns="".join(text for _, text in self.pieces), count=self.count)
+
+    def halves(self) -> list[Excerpt]:
+        """Two shorter excerpts that share its questions, or one if it has only one question."""
+        middle, later = len(self.pieces) // 2, self.count // 2
+        first = Excerpt(self.pieces[:middle], self.count - later)
+        return [first, Excerpt(self.pieces[middle:], later)] if later else [first]
 
     def questions_in(self, reply: str) -> list[Question]:
         """The well-formed questions in the writer's reply."""
@@ -71,7 +76,7 @@ class Excerpt:
             question, answer, turn = (item.get(key) for key in ("question", "answer", "turn"))
             if isinstance(question, str) and isinstance(answer, str | int | float):
                 question, answer = question.strip(), str(answer).strip()
-                turn = next((n for n in self.turns if str(n) == str(turn)), None)
+                turn = next((n for n, _ in self.pieces if str(n) == str(turn)), None)
                 if question.strip(".") and answer.strip("."):
                     found[question] = Question(question, answer, turn)
         return [*found.values()][: self.count]
@@ -102,9 +107,7 @@ def excerpts(
     total = sum(sizes) or 1
     due = [round(wanted * size / total) for size in accumulate(sizes, initial=0)]
     return [
-        Excerpt(
-            "".join(text for _, text in part), range(part[0][0], part[-1][0] + 1), after - before
-        )
+        Excerpt(tuple(part), after - before)
         for part, before, after in zip(parts, due, due[1:], strict=False)
         if after > before
     ]

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 
 import pytest
 
@@ -122,6 +123,14 @@ def test_the_shortest_conversations_have_a_report(messages):
     result = replay(messages, 3_000)
     assert "Bare, it fits." in str(result)
     assert "<svg" in result.to_html()
+
+
+def test_no_modules_of_reporting_import_each_other_in_a_circle():
+    grimp = pytest.importorskip("grimp", reason="needs import-linter, from the `ci` extra")
+    graph = grimp.build_graph("langchain_context_budget", cache_dir=None)
+    modules = graph.find_children("langchain_context_budget.reporting")
+    assert len(modules) > 10
+    TopologicalSorter({m: graph.find_modules_directly_imported_by(m) for m in modules}).prepare()
 
 
 def test_importing_the_package_loads_no_reporting():

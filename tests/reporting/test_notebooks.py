@@ -10,6 +10,7 @@ ANSWERS = {
     "1-chain": ["My rail pass number is RP-55021", "The night train from Vienna leaves"],
     "2-agent": ["no longer sees it", "'web-03 warning: the certificate"],
     "3-choose-a-budget": ["window 4,000", "Budgeted, it finishes"],
+    "4-quiz": ["This quiz takes about", "10 of 10 (100%)", "model-labelled"],
 }
 
 pytestmark = pytest.mark.parametrize(

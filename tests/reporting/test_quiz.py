@@ -147,6 +147,13 @@ def test_a_transcript_may_be_larger_than_the_writers_window(giant):
     assert requests(judge, "reader") == []
 
 
+def test_a_judge_with_less_room_than_it_claims_is_shown_less():
+    judge = scripted(window=SMALL)
+    judge.profile = {"max_input_tokens": 100_000}
+    [score] = run(lockers(60), LARGE, scripted(), judge=judge, questions=8).scores
+    assert (score.right, len(judge.rejected) > 0) == (8, True)
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
