@@ -148,6 +148,17 @@ def test_quiz_compares_budgets_on_a_server_and_leaves_only_its_report(run, save,
     assert not any("tools" in request.body for request in examined.requests)
 
 
+def test_both_commands_take_a_folder(run, tmp_path, examined):
+    (folder := tmp_path / "logs").mkdir()
+    for count in (3, 5):
+        (folder / f"{count}.json").write_text(json.dumps(lockers(count)))
+    flags = [folder, "--base-url", f"{examined.url}/v1", "--json"]
+    [played] = json.loads(run("replay", *flags)[1])["budgets"]
+    [asked] = json.loads(run("quiz", *flags, "--questions", 1)[1])["budgets"]
+    assert [one["turns"] for one in played["runs"]] == [6, 10]
+    assert [a["conversation"] for a in asked["answers"]] == [r["name"] for r in played["runs"]]
+
+
 def test_a_quiz_that_stopped_goes_on_when_it_is_run_again(run, save, examined):
     own = save(*about(1, 2, 3), name="questions.jsonl")
     flags = ["quiz", save(lockers(4)), "--base-url", f"{examined.url}/v1", "--questions", own]

@@ -5,7 +5,8 @@ import pytest
 from langchain_core.messages import AIMessage
 
 from langchain_context_budget import Budget, BudgetedChatModel, quiz, replay
-from tests.support.quizzing import about, code, grade, lockers, read, requests, scripted, write
+from tests.support.providers import Reply
+from tests.support.quizzing import FILLER, reply_to, about, code, grade, lockers, read, requests, scripted, write
 from tests.support.recorded import HOSTILE, TOOLS, agent
 
 SMALL, LARGE = 2_000, 20_000
@@ -219,6 +220,19 @@ def test_a_wrapped_model_gives_its_budget_and_its_tools():
     wrapped = BudgetedChatModel(model, budget=Budget(max_prompt=SMALL)).bind_tools(TOOLS)
     [score] = run(lockers(), None, wrapped, questions=about(29)).scores
     assert (score.label, score.right) == ("window 50,000, max_prompt=2000", 1)
+
+
+def test_each_provider_takes_a_quiz_of_an_agents_run_and_it_resumes(kind, serve, tmp_path):
+    server = serve(kind, 3_000)
+    server.answer = lambda request: Reply(reply_to([m.text for m in request.messages]))
+    messages = agent(20, result=lambda n: f"Locker {n} opens with {code(n)}. {FILLER * 2}")
+    source = {"messages": messages[:-1], "tools": TOOLS}
+    options = {"questions": about(19), "resume": tmp_path / "replies.jsonl"}
+    [score] = run(source, 3_000, server.model(), **options).scores
+    assert (score.right, score.compactions > 0, server.rejections) == (1, True, [])
+    made = len(server.requests)
+    assert run(source, 3_000, server.model(), **options).scores == [score]
+    assert len(server.requests) == made
 
 
 def test_a_recording_that_ends_in_mid_turn_is_asked_at_its_last_pause():
