@@ -99,6 +99,11 @@ class Score:
         """The answers that were not graded right."""
         return [answer for answer in self.answers if answer.grade != "right"]
 
+    @property
+    def heading(self) -> str:
+        """What stands over the list of those."""
+        return f"Missed{' or ungraded' * bool(self.grades['ungraded'])} with {self.label}"
+
     def figures(self) -> dict[str, Any]:
         """Its figures, with nothing nested."""
         return {
@@ -223,7 +228,7 @@ class Quiz(Report):
 
     def _misses(self, score: Score) -> Iterator[str]:
         several = len({answer.conversation for answer in score.answers}) > 1
-        yield f"Missed with {score.label}"
+        yield score.heading
         for miss in score.misses:
             yield f"  {one_line(miss.question, _LINE)}"
             yield f"    expected: {one_line(miss.expected, _LINE)}"

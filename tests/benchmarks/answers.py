@@ -47,6 +47,7 @@ ROLES = (
     "reader-ours", "reader-extractive", "reader-peer", "judge",
 )  # fmt: skip
 
+_MOST_TRIES = 6
 _TOGETHER = (
     "Answer each of these by itself, as if it were the only one. Start each answer on a new line, "
     "with its number in square brackets, as in [1].\n\n"
@@ -137,17 +138,17 @@ class SummarizerCalls(BaseCallbackHandler):
             self.changed.notify_all()
 
     def patient(self, prepare):
-        """Prepare again if the product gave up on a slow call, whose reply is by then saved."""
+        """Prepare again until every reply is a saved one, as the product gives up on slow calls."""
 
         def again(state):
-            while True:
+            for _ in range(_MOST_TRIES):
+                known = len(self.done)
                 prepared = prepare(state.fork())
                 with self.changed:
-                    if not self.pending:
-                        return prepared
                     self.changed.wait_for(lambda: not self.pending)
-                    if self.errors:
-                        return prepared
+                if len(self.done) == known:
+                    break
+            return prepared
 
         return again
 

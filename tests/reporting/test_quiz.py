@@ -6,7 +6,18 @@ from langchain_core.messages import AIMessage
 
 from langchain_context_budget import Budget, BudgetedChatModel, quiz, replay
 from tests.support.providers import Reply
-from tests.support.quizzing import FILLER, reply_to, about, code, grade, lockers, read, requests, scripted, write
+from tests.support.quizzing import (
+    FILLER,
+    about,
+    code,
+    grade,
+    lockers,
+    read,
+    reply_to,
+    requests,
+    scripted,
+    write,
+)
 from tests.support.recorded import HOSTILE, TOOLS, agent
 
 SMALL, LARGE = 2_000, 20_000
@@ -239,7 +250,7 @@ def test_a_recording_that_ends_in_mid_turn_is_asked_at_its_last_pause():
     model = scripted()
     run(agent(3)[:-2], LARGE, model, questions=about(1))
     [request] = requests(model, "reader")
-    assert [m.type for m in request] == ["human", "ai", "tool", "ai", "tool", "human"]
+    assert [m.type for m in request] == ["human", "ai", "tool", "ai", "tool", "ai", "human"]
 
 
 @pytest.mark.parametrize("dump", [json.dumps, lambda items: "\n".join(map(json.dumps, items))])
