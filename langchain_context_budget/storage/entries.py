@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.store.base import BaseStore, GetOp, Op, PutOp, SearchOp, TTLConfig
+from langgraph.store.memory import InMemoryStore
 
 from langchain_context_budget.flow import Flow, Io, adrive, drive, io, within
 from langchain_context_budget.internals import checkpointer_of
@@ -138,7 +139,7 @@ class ThreadStorage:
         if self.store is None or time.monotonic() < _status(self.store).resting_until:
             return None
         try:
-            return list((yield within(_STORE_SECONDS, _batch(self.store, ops))))
+            return list((yield _batch(self.store, ops, _STORE_SECONDS)))
         except Exception as error:
             if isinstance(error, TimeoutError):
                 _status(self.store).resting_until = time.monotonic() + _REST_SECONDS
@@ -201,11 +202,9 @@ def _forget(thread: str, store: BaseStore | None) -> Flow[int]:
     for callback in _forgetters:
         callback(thread)
     search = [SearchOp((_ROOT, thread), limit=100)]
-    while store is not None and (
-        items := (yield within(_FORGET_SECONDS, _batch(store, search)))[0]
-    ):
+    while store is not None and (items := (yield _batch(store, search, _FORGET_SECONDS))[0]):
         deletions = [PutOp(item.namespace, item.key, None) for item in items]
-        yield within(_FORGET_SECONDS, _batch(store, deletions))
+        yield _batch(store, deletions, _FORGET_SECONDS)
         deleted += len(items)
     return deleted
 
@@ -223,8 +222,10 @@ def _text(entry: dict[str, Any]) -> str:
     return str(entry["json"])
 
 
-def _batch(store: BaseStore, ops: Sequence[Op]) -> Io:
-    return io(store.batch, store.abatch, ops)
+def _batch(store: BaseStore, ops: Sequence[Op], seconds: float) -> Io:
+    """A time limit costs a sync call a thread, which is more than `InMemoryStore` ever takes."""
+    wait = io(store.batch, store.abatch, ops)
+    return wait if type(store) is InMemoryStore else within(seconds, wait)
 
 
 def _label(thread_id: object) -> str:

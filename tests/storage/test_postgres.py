@@ -26,7 +26,7 @@ from langchain_context_budget import Budget, aforget, forget, view
 from langchain_context_budget.messages.marks import marks_of
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.support import workers
-from tests.support.agents import agent_on, saved_messages, stored, thread
+from tests.support.agents import agent_on, restart, saved_messages, stored, thread
 from tests.support.conversation import Prompts, chat, digests, opening, text
 from tests.support.recalling import read_all, recaller
 from tests.support.workers import STAGES, TURNS, Job, Worker, connected, owners
@@ -223,12 +223,31 @@ def test_entries_expire_as_the_store_is_set_to(url):
         assert db.execute("SELECT DISTINCT ttl_minutes FROM store").fetchall() == [(90,)]
 
 
+def recalling_model():
+    call = AIMessage("", tool_calls=[{"name": "recall", "args": {"ref": "said"}, "id": "r"}])
+    return ScriptedChatModel(window=3_000, replies=["OK.", call, "OK."])
+
+
 def test_a_connection_that_breaks_costs_no_message(url):
     with connected(url) as (saver, store):
         store.conn.close()
-        model = ScriptedChatModel(window=3_000)
+        model = recalling_model()
         graph = agent_on("node", model, checkpointer=saver, store=store, summarizer=Prompts())
         graph.invoke({"messages": history()}, thread("1"))
-        forget("1")  # As a restart would.
-        state = graph.get_state(thread("1")).values
-    assert read_all(recaller(state, thread("1")), "said") == "The code is kiln_7."
+        restart()
+        state = graph.invoke({"messages": ["What was the code?"]}, thread("1"))
+    assert "The code is kiln_7." in state["messages"][-2].text
+
+
+async def test_with_no_store_the_checkpointer_keeps_the_originals(url):
+    model = recalling_model()
+    with connected(url) as (saver, _):
+        graph = agent_on("node", model, checkpointer=saver, summarizer=Prompts())
+        graph.invoke({"messages": history()}, thread("1"))
+    restart()
+    async with AsyncPostgresSaver.from_conn_string(url) as saver:
+        graph = agent_on("node", model, checkpointer=saver, summarizer=Prompts())
+        state = await graph.ainvoke({"messages": ["What was the code?"]}, thread("1"))
+        assert "The code is kiln_7." in state["messages"][-2].text
+        await saver.adelete_thread("1")
+        assert not [checkpoint async for checkpoint in saver.alist(None)]
