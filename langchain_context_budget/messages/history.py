@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from itertools import compress, count
 from typing import Any
 
-from cachetools import LRUCache
+from cachetools import RRCache
 from langchain_core.messages import BaseMessage
 from xxhash import xxh3_128_hexdigest
 
@@ -23,7 +23,9 @@ MARKS = "context_budget"
 """Our key in a message's `response_metadata`, the one field that no client sends."""
 
 MAX_DEPTH = 100
-_CACHE_BYTES = 96 * 2**20
+"""How deep a message is walked. What lies deeper is taken as JSON text."""
+
+_CACHE_BYTES = 192 * 2**20
 _BYTES_PER_MESSAGE = 2_000
 _SENT = ("content", "tool_calls", "invalid_tool_calls", "additional_kwargs")
 _EMPTY: tuple[Any, Any] = ({}, [])
@@ -148,7 +150,8 @@ class _Known:
         return sum(self.sizes[-1:]) + _BYTES_PER_MESSAGE * len(self.sizes)
 
 
-_cache: LRUCache[Hashable, _Known] = LRUCache(_CACHE_BYTES, _Known.weight)
+# Evicting the least recent, conversations that take turns would each push out the next one.
+_cache: RRCache[Hashable, _Known] = RRCache(_CACHE_BYTES, getsizeof=_Known.weight)
 _lock = threading.Lock()
 
 
@@ -181,11 +184,22 @@ def _shared(snapshots: list[dict[str, Any]], messages: Sequence[BaseMessage]) ->
     """How many messages are as they were, but for their ids, which templates make anew."""
     fields = [*map(_fields_of, messages)]
     del fields[len(snapshots) :]
-    if snapshots != fields:
-        for at in compress(count(), map(operator.ne, snapshots, fields)):
-            if snapshots[at] | {"id": messages[at].id} != fields[at]:
-                return at
-    return len(fields)
+    with suppress(ValueError, TypeError, RuntimeError):
+        if snapshots == fields:
+            return len(fields)
+        unequal = [*compress(count(), map(operator.ne, snapshots, fields))]
+        return next((at for at in unequal if not _same(snapshots[at], fields[at])), len(fields))
+    # Some value, such as an array, will not say whether it equals another.
+    return next(compress(count(), map(operator.not_, map(_same, snapshots, fields))), len(fields))
+
+
+def _same(snapshot: dict[str, Any], fields: dict[str, Any]) -> bool:
+    """Whether a message is as it was, but for its id and for metadata other than our marks."""
+    unsent = {name: fields[name] for name in ("id", "response_metadata")}
+    marks = snapshot["response_metadata"].get(MARKS), fields["response_metadata"].get(MARKS)
+    with suppress(ValueError, TypeError, RuntimeError):
+        return bool(marks[0] == marks[1] and snapshot | unsent == fields)
+    return False
 
 
 class _Unread:
@@ -209,7 +223,10 @@ def _snapshot(message: BaseMessage) -> dict[str, Any]:
 def _copy(value: Any, depth: int = MAX_DEPTH) -> Any:
     """Copy the containers and share the strings, which then compare by identity."""
     if not depth:
-        raise ValueError(f"A message is nested more than {MAX_DEPTH} levels deep, or holds itself.")
+        try:
+            return json.loads(_to_json(value))
+        except ValueError, RecursionError:
+            raise ValueError("A message holds itself, or is nested too deep for JSON.") from None
     copy = value.copy()
     for place, item in value.items() if isinstance(value, dict) else enumerate(value):
         if isinstance(item, (dict, list)):

@@ -64,6 +64,7 @@ class Calibration:
         shortfall: How far `latest` was under what we expected, as a share of it.
         doubted: The last figure, if it was too high to be believed by itself.
         overstated: The last figure that was far higher than expected, believed or not.
+        refusals: The size of each recent request that overflowed with no figure, and its expiry.
     """
 
     usual: Kinds
@@ -73,6 +74,7 @@ class Calibration:
     shortfall: float = 0
     doubted: Measured | None = None
     overstated: int = 0
+    refusals: tuple[tuple[int, float], ...] = ()
 
     @cached_property
     def weights(self) -> Kinds:
@@ -121,7 +123,7 @@ class Calibration:
 
     def after(self, prompt: Prompt, reported: int, window: float) -> Calibration:
         """The calibration after a reply that reported this many input tokens."""
-        blank = Calibration(self.usual, self.uncertainty, overstated=self.overstated)
+        blank = replace(self, latest=None, smallest=None, shortfall=0, doubted=None)
         if reported == self.overstated:  # A test double reports one figure for every prompt.
             same = self.latest and self.latest.prompt.kinds == prompt.kinds
             return self if same else blank

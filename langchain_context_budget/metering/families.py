@@ -39,9 +39,10 @@ class Family:
         document: Added to each document block, and `citations` once if any asks for them.
         keeps_thoughts: Whether reasoning in plain text counts as any other text does.
         compacts: Whether a compaction block replaces all that precedes it.
+        keeps_reasoning: Whether, on the Responses API, it reads the reasoning of earlier turns.
         reasoning: How long replayed reasoning counts; a "turn" ends at the next user message.
-        sealed: Tokens for each character of encrypted reasoning, past the first `empty_seal`.
-        free_seals: How the payloads begin that are not charged for.
+        encrypted: Tokens for each character of encrypted reasoning, past the first `empty_payload`.
+        free_payloads: How the encrypted payloads begin that are not charged for.
         page: One page of a PDF, without its text, which is added if `reads_pdf_text`.
     """
 
@@ -72,13 +73,14 @@ class Family:
     citations: int = 0
     keeps_thoughts: bool = False
     compacts: bool = False
+    keeps_reasoning: bool = False
     write_arguments: Callable[[Any], str] = schemas.compact
     write_tool: Callable[[Any], str] = schemas.compact_tool
     write_format: Callable[[Any], str] | None = schemas.compact
     reasoning: Literal["never", "turn", "always"] = "turn"
-    sealed: float = 0.2
-    empty_seal: int = 0
-    free_seals: tuple[str, ...] = ()
+    encrypted: float = 0.2
+    empty_payload: int = 0
+    free_payloads: tuple[str, ...] = ()
     image: Callable[[int, int, str], int] = images.open_model
     page: int = 1_600
     reads_pdf_text: bool = True
@@ -89,7 +91,8 @@ def _text(tokens: float, **extra: float) -> Kinds:
     return FACE_VALUE._replace(tokens=tokens, **extra)
 
 
-def _as_on_responses(family: Family) -> Family:
+def _as_on_responses(family: Family, context: str) -> Family:
+    always = context == "all_turns" or (family.keeps_reasoning and context != "current_turn")
     reasons = family.assistant > 0
     return replace(
         family,
@@ -102,7 +105,8 @@ def _as_on_responses(family: Family) -> Family:
         parallel=0,
         parallel_call=-1,
         escapes_parallel_results=False,
-        reasoning="turn",
+        reasoning="always" if always else "turn",
+        compacts=True,
         page=25,
     )
 
@@ -150,8 +154,8 @@ _GPT4 = Family(
     write_tool=schemas.typescript_tool,
     write_format=schemas.openai_format,
     reasoning="never",
-    sealed=0.16,
-    empty_seal=900,
+    encrypted=0.16,
+    empty_payload=900,
     image=partial(images.tiles, 85, 170),
     page=225,
     audio_second=10,
@@ -188,8 +192,8 @@ _CLAUDE = Family(
     write_arguments=schemas.bare_strings,
     write_tool=schemas.claude_tool,
     write_format=schemas.spaced,
-    sealed=0.18,
-    empty_seal=280,
+    encrypted=0.18,
+    empty_payload=280,
     image=partial(images.patches, 28, 1_568, 1),
     page=1_570,
 )
@@ -221,9 +225,9 @@ _GEMINI_2 = Family(
     write_arguments=schemas.bare_strings,
     write_tool=schemas.compact,
     write_format=None,
-    sealed=0.16,
-    empty_seal=100,
-    free_seals=_UNSTREAMED,
+    encrypted=0.16,
+    empty_payload=100,
+    free_payloads=_UNSTREAMED,
     image=partial(images.flat, 258),
     page=258,
     reads_pdf_text=False,
@@ -235,15 +239,18 @@ _GEMINI_3 = replace(
     argument=2,
     tools=-4,
     tool=-6,
-    sealed=0.21,
-    empty_seal=150,
+    encrypted=0.21,
+    empty_payload=150,
     image=partial(images.flat, 1_090),
     page=560,
     reads_pdf_text=True,
 )
+_GEMINI_3_5 = replace(_GEMINI_3, reasoning="always", free_payloads=())
 _ON_VERTEX = {
-    _GEMINI_2: replace(_as_on_vertex(_GEMINI_2), call=12, free_seals=()),
-    _GEMINI_3: replace(_as_on_vertex(_GEMINI_3), write_format=schemas.spaced, response_format=13),
+    _GEMINI_2: replace(_as_on_vertex(_GEMINI_2), call=12, free_payloads=()),
+} | {
+    family: replace(_as_on_vertex(family), write_format=schemas.spaced, response_format=13)
+    for family in (_GEMINI_3, _GEMINI_3_5)
 }
 
 # The first pattern found in the model's name wins, so a family's newest rules come last.
@@ -258,7 +265,10 @@ _TABLE: tuple[tuple[str, Family], ...] = (
     (r"gpt-5-(?:mini|nano)", replace(_GPT5, image=partial(images.patches, 32, 1_536, 1.2))),
     (r"gpt-5(?!\.[2-9])", _GPT5),
     (r"gpt-5\.[2-5]", replace(_GPT5, image=partial(images.patches, 32, 2_500, 1.2))),
-    (r"gpt-[5-9]", replace(_GPT5, image=partial(images.patches, 32, 1_000_000, 1.2))),
+    (
+        r"gpt-[5-9]",
+        replace(_GPT5, keeps_reasoning=True, image=partial(images.patches, 32, 1_000_000, 1.2)),
+    ),
     (
         r"claude-3[-.](?:7|5-sonnet)|claude-[a-z]+-4(?![-.][5-9](?!\d))",
         replace(_CLAUDE, tools=313, forced=2),
@@ -272,7 +282,8 @@ _TABLE: tuple[tuple[str, Family], ...] = (
     (r"claude", replace(_CLAUDE_4_7, tools=354, forced=120)),
     (r"gemini-(?:1|2[.-]0)", replace(_as_on_vertex(_GEMINI_2), image=images.crops)),
     (r"gemini-2", _GEMINI_2),
-    (r"gemini", _GEMINI_3),
+    (r"gemini-3(?![.-][5-9](?!\d))", _GEMINI_3),
+    (r"gemini", _GEMINI_3_5),
     (
         r"[mi]stral",
         replace(UNKNOWN, message=2, call=6, tools=4, image=partial(images.patches, 16, 4_096, 1)),
@@ -283,9 +294,12 @@ _TABLE: tuple[tuple[str, Family], ...] = (
 
 
 @lru_cache(256)
-def family_of(name: str, api: Api = None) -> Family:
-    """The rules for a model, by its name at its maker, a cloud or a gateway."""
+def family_of(name: str, api: Api = None, context: str = "") -> Family:
+    """The rules for a model, by its name at its maker, a cloud or a gateway.
+
+    `context` is OpenAI's `reasoning.context` setting.
+    """
     family = next((row for pattern, row in _TABLE if re.search(pattern, name.lower())), UNKNOWN)
     if api == "responses" and family.tokenizer == "own":
-        return _as_on_responses(family)
+        return _as_on_responses(family, context)
     return _ON_VERTEX.get(family, family) if api == "vertex" else family

@@ -4,6 +4,7 @@ import marshal
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any
 
 from cachetools import LRUCache
@@ -116,16 +117,20 @@ class Keywords:
     def _tool(self, tool: Any) -> Part:
         if isinstance(tool, BaseModel) and not isinstance(tool, BaseTool):
             tool = tool.model_dump(mode="json", exclude_none=True)  # Google's `Tool`
+        if _is_deferred(tool):
+            return _FREE
         check_size(tool.args_schema if isinstance(tool, BaseTool) else tool)
         if isinstance(tool, BaseTool) and isinstance(tool.args_schema, dict):
             check_references(tool.args_schema)
         if not isinstance(tool, Mapping):
             tool = convert_to_openai_tool(tool)
-        if tool.get("defer_loading") or "cachePoint" in tool:
+        if "cachePoint" in tool:
             return _FREE
         if functions := list(_functions_in(tool)):
             text = "".join(map(self._family.write_tool, functions))
             return self._schema(text, self._family.tool * len(functions), len(compact(tool)))
+        if tool.get("type") == "namespace":  # All of its functions are deferred.
+            tool = {**tool, "tools": []}
         kind, text = str(tool.get("type")), compact(tool)
         known = next((size for name, size in _BUILT_IN.items() if kind.startswith(name)), None)
         kinds = self._counter.measure(text)._replace(framing=known or _OTHER_BUILT_IN)
@@ -161,11 +166,17 @@ class Keywords:
         return Part(hash_of(text), kinds._replace(schema=kinds.tokens, framing=framing), size)
 
 
+def _is_deferred(tool: Any) -> bool:
+    """Whether the provider shows a tool to its model only once a search has found it."""
+    fields = tool.extras if isinstance(tool, BaseTool) else tool
+    return isinstance(fields, Mapping) and bool(fields.get("defer_loading"))
+
+
 def _functions_in(tool: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     """The functions that a tool declares, in OpenAI's shape. A built-in tool declares none."""
     listed = tool.get("function_declarations") or tool.get("functionDeclarations")
     if listed or tool.get("type") == "namespace":
-        for declaration in listed or tool.get("tools") or ():
+        for declaration in filterfalse(_is_deferred, listed or tool.get("tools") or ()):
             yield from _functions_in(declaration)
     elif isinstance(inner := tool.get("function") or tool.get("toolSpec"), Mapping):
         yield from _functions_in(inner)
@@ -190,7 +201,13 @@ def _fingerprint(value: Any) -> Hashable:
     """A key that changes whenever the schema does, in microseconds. `None` if there is none."""
     if isinstance(value, BaseTool):
         arguments = _fingerprint(value.args_schema or getattr(value, "func", None) or type(value))
-        return arguments and (type(value), value.name, value.description, arguments)
+        return arguments and (
+            type(value),
+            value.name,
+            value.description,
+            arguments,
+            _is_deferred(value),
+        )
     if isinstance(value, type):
         # Pydantic makes a new validator whenever a model is rebuilt.
         return value, getattr(value, "__pydantic_validator__", None)

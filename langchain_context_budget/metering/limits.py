@@ -10,7 +10,12 @@ lazy from genai_prices.data import providers
 lazy from genai_prices.data_snapshot import get_snapshot
 
 from langchain_context_budget import internals
-from langchain_context_budget.metering.servers import endpoint_of, is_ollama, served_window
+from langchain_context_budget.metering.servers import (
+    endpoint_of,
+    is_ollama,
+    served_window,
+    training_length,
+)
 
 
 @dataclass(frozen=True)
@@ -19,11 +24,15 @@ class Limits:
 
     Attributes:
         window: Tokens for the prompt and the reply together.
-        source: Where `window` came from: "setting", "num_ctx", "server", "profile" or "catalogue".
+        source: Where `window` came from: "setting", "num_ctx", "server", "profile", "catalogue"
+            or "provider error".
         input_cap: A lower limit on the prompt alone, if the provider has one.
         max_output: The longest reply that the model can give.
         max_bytes: The largest request body.
         max_images: The most images in one request.
+        max_pages: The most pages in its PDFs.
+        max_documents: The most document files.
+        input_only: Whether `window` is for the prompt alone, and the reply has room of its own.
     """
 
     window: int
@@ -32,6 +41,25 @@ class Limits:
     max_output: int | None = None
     max_bytes: int | None = None
     max_images: int | None = None
+    max_pages: int | None = None
+    max_documents: int | None = None
+    input_only: bool = False
+
+    def for_prompt(self, reserved: int) -> int:
+        """The most tokens that a prompt may take, if this many are kept for the reply."""
+        left = self.window if self.input_only else max(self.window - reserved, 0)
+        return left if self.input_cap is None else min(left, self.input_cap)
+
+    def lowered(self, fields: Mapping[str, int]) -> Limits:
+        """These limits, with each named one no higher than an overflow error has shown it to be."""
+        changes: dict[str, Any] = {
+            name: value
+            for name, value in fields.items()
+            if (own := getattr(self, name)) is None or value < own
+        }
+        if "window" in changes:
+            changes |= {"source": "provider error", "input_only": False}
+        return replace(self, **changes) if changes else self
 
 
 _REPLY_CAPS = (
@@ -59,7 +87,14 @@ _GPT_CHAT_WINDOW = 128_000
 # Only these names say what is behind an unknown endpoint. Open weights run at any window.
 _HOSTED_ONLY = re.compile(r"gpt-(?!oss)|chatgpt|o\d|claude|gemini|grok")
 _FIRST_PARTY = ("https://api.openai.com/", "https://api.anthropic.com")
-_CATALOGUE_IDS = {"amazon_bedrock": "aws", "anthropic-bedrock": "aws", "xai": "x-ai"}
+# LangChain's and LiteLLM's names for providers that the catalogue calls otherwise.
+_CATALOGUE_IDS = {
+    **dict.fromkeys(("amazon_bedrock", "anthropic-bedrock", "bedrock"), "aws"),
+    **dict.fromkeys(("gemini", "vertex_ai"), "google"),
+    "fireworks_ai": "fireworks",
+    "together_ai": "together",
+    "xai": "x-ai",
+}
 
 
 def limits_of(llm: BaseChatModel, window: int | None) -> Limits:
@@ -76,7 +111,7 @@ def limits_of(llm: BaseChatModel, window: int | None) -> Limits:
     """
     name = model_name(llm)
     if window is None:
-        limits = _served(llm, name) or _published(llm, name)
+        limits = _served(llm, name) or _published(llm, name) or _listed(llm, name)
     else:
         limits = Limits(window, "setting", max_output=_profile(llm, "max_output_tokens"))
         known = _from_profile(llm, name)
@@ -92,13 +127,33 @@ def limits_of(llm: BaseChatModel, window: int | None) -> Limits:
 
 def reserve_of(llm: BaseChatModel, kwargs: Mapping[str, Any]) -> tuple[int, str] | None:
     """Give the cap on a call's reply and the setting that holds it; `None` if there is no cap."""
-    for settings in (kwargs, vars(llm)):
+    for settings in (kwargs, vars(with_call_options(llm, kwargs))):
         for place in _places(settings):
             for name in _REPLY_CAPS:
                 cap = place.get(name)
                 if type(cap) is int and cap > 0:  # Local servers take -1 for "no cap".
                     return cap, name
     return None
+
+
+def with_call_options(llm: BaseChatModel, kwargs: Mapping[str, Any]) -> BaseChatModel:
+    """The model as a call sets it up. With `ChatOllama`, `options=` replaces all of its own."""
+    options = kwargs.get("options")
+    if options is None or not is_ollama(llm):
+        return llm
+    return llm.model_copy(update={name: options.get(name) for name in ("num_ctx", "num_predict")})
+
+
+def unasked_reply_room(llm: BaseChatModel, cap: int, limits: Limits) -> int:
+    """The tokens of a reply cap that lie beyond the window that was set, and that nobody chose.
+
+    With no `max_tokens`, `ChatAnthropic` asks for the model's longest reply. The provider holds
+    that against the model's real window, which may be far larger than `Budget(window=...)`.
+    """
+    if internals.llm_type(llm) != "anthropic-chat" or cap != limits.max_output:
+        return 0
+    real = _profile(llm, "max_input_tokens") if limits.source == "setting" else None
+    return max((real or 0) - limits.window, 0)
 
 
 def model_name(llm: BaseChatModel) -> str:
@@ -122,8 +177,22 @@ def _places(settings: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
 
 def _served(llm: BaseChatModel, name: str) -> Limits | None:
     if is_ollama(llm) and (num_ctx := getattr(llm, "num_ctx", None)):
-        return Limits(num_ctx, "num_ctx")
+        trained = training_length(llm, name)  # Ollama lowers a larger `num_ctx` without a word.
+        return (
+            Limits(trained, "server")
+            if trained and trained < num_ctx
+            else Limits(num_ctx, "num_ctx")
+        )
     window = served_window(llm, name) if _is_self_hosted(llm) else None
+    return Limits(window, "server") if window else None
+
+
+def _listed(llm: BaseChatModel, name: str) -> Limits | None:
+    """Ask a host of open models, such as OpenRouter, for one that the catalogue lacks."""
+    url = endpoint_of(llm)
+    if url is None or url.startswith(_FIRST_PARTY) or _is_azure(llm) or _is_self_hosted(llm):
+        return None
+    window = served_window(llm, name)
     return Limits(window, "server") if window else None
 
 
@@ -163,10 +232,14 @@ def _from_catalogue(llm: BaseChatModel, name: str) -> Limits | None:
     lookups: list[tuple[str, str | None]] = []
     if not _is_self_hosted(llm):
         vendor = _vendor_at(endpoint_of(llm) or "") or _provider(llm)
+        if "litellm" in internals.llm_type(llm):  # Its names are `provider/model`.
+            vendor, _, name = name.partition("/") if "/" in name else ("", "", name)
         vendor = _CATALOGUE_IDS.get(vendor, vendor)
         if version := getattr(llm, "model_version", None):
             lookups.append((f"{name}-{version}", vendor))
         lookups += [(name, vendor), (plain, vendor)]
+        if vendor == "together":  # The catalogue has more of its windows under this name.
+            lookups.append((name, "huggingface_together"))
     if _HOSTED_ONLY.match(plain):
         lookups.append((plain, None))
     for reference, provider in lookups:
@@ -190,7 +263,7 @@ def _plain_name(name: str) -> str:
 def _split(name: str, tokens: int, source: str, max_output: int | None) -> Limits:
     """Tell the window from the input cap, since a published figure may be either."""
     if not _CAPPED_INPUT.search(name) or tokens < _GPT_SMALLEST_CAP:
-        return Limits(tokens, source, max_output=max_output)
+        return Limits(tokens, source, max_output=max_output, input_only="gemini" in name.lower())
     window = max(tokens, _GPT_SMALLEST_CAP + _GPT_OUTPUT)
     return Limits(window, source, window - _GPT_OUTPUT, max_output or _GPT_OUTPUT)
 

@@ -22,21 +22,21 @@ _PAGES_READ = 8
 _VIDEO_TOKENS_A_SECOND = 300
 
 
-def media_cost(attachment: Attachment, family: Family) -> tuple[int, str]:
-    """The tokens that a file costs as media, and any text in it that is charged as well."""
+def media_cost(attachment: Attachment, family: Family) -> tuple[int, str, int]:
+    """The tokens that a file costs as media, any text in it that is charged too, and its pages."""
     data = attachment.decoded()
     match attachment.kind:
         case "image":
-            return family.image(*_dimensions(data), attachment.detail), ""
+            return family.image(*_dimensions(data), attachment.detail), "", 0
         case "pdf":
             pages, text, scanned = _read_pdf(data, with_text=family.reads_pdf_text)
-            return pages * max(family.page, scanned * _SCANNED_PAGE), text
+            return pages * max(family.page, scanned * _SCANNED_PAGE), text, pages
         case "audio":
-            return math.ceil(_seconds(data) * family.audio_second), ""
+            return math.ceil(_seconds(data) * family.audio_second), "", 0
         case "video":
-            return math.ceil(_seconds(data) * _VIDEO_TOKENS_A_SECOND), ""
+            return math.ceil(_seconds(data) * _VIDEO_TOKENS_A_SECOND), "", 0
         case "text":
-            return 0, data.decode("utf-8", "replace") or str(attachment.data)
+            return 0, data.decode("utf-8", "replace") or str(attachment.data), 0
 
 
 # Each reader raises errors of its own on a damaged file, which is the provider's to refuse.

@@ -4,7 +4,7 @@ import copy
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -48,6 +48,8 @@ class Estimate:
         system: The cost of each leading system message.
         size: Approximate bytes on the wire.
         images: The number of images.
+        pages: The number of pages in its PDFs.
+        documents: The number of PDFs and other document files.
         counted_with: The vocabulary or tokenizer, or that there was none.
         exact: Whether that is the model's own tokenizer.
         request: Its make-up. Like the rest of an estimate, it holds no text.
@@ -62,6 +64,8 @@ class Estimate:
     system: list[int]
     size: int
     images: int
+    pages: int
+    documents: int
     counted_with: str
     exact: bool
     request: Prompt = field(repr=False, compare=False)
@@ -82,6 +86,12 @@ class Estimate:
         if at < self.rows[-1].start:
             return 0
         return _media(self.rows[at].price.kinds, self.calibration.weights)
+
+    @property
+    def least(self) -> int:
+        """Roughly what cannot be shed: tools, system messages, the first and the newest message."""
+        ends = {0} if self.rows and self.rows[-1].calls else {0, len(self.rows) - 1}
+        return self.tools + sum(self.system) + sum(map(self.cost, ends if self.rows else ()))
 
     @property
     def all_media(self) -> int:
@@ -176,6 +186,8 @@ class Meter:
             system=[_cost(price.kinds, weights) for price in leading],
             size=keywords.size + last.size + sum(price.size for price in leading),
             images=last.images + sum(price.images for price in leading),
+            pages=last.pages + sum(price.pages for price in leading),
+            documents=last.documents + sum(price.documents for price in leading),
             counted_with=counter.name,
             exact=bool(counter.source) or (own and calibration.agrees),
             request=request,
@@ -202,9 +214,22 @@ class Meter:
         """A meter that knows the real size of a prompt, from the error that refused it."""
         if actual < usage.least(estimate.request.kinds):
             return self
+        return self._with(estimate, estimate.calibration.measured(estimate.request, actual))
+
+    def refused(self, estimate: Estimate, until: float) -> Meter:
+        """A meter that remembers, until a monotonic time, an overflow that gave no figure."""
+        refusals = (*estimate.calibration.refusals[-2:], (estimate.tokens, until))
+        return self._with(estimate, replace(estimate.calibration, refusals=refusals))
+
+    @property
+    def refusals(self) -> tuple[tuple[int, float], ...]:
+        """The size and the expiry of each such overflow in this meter's conversation."""
+        return self._calibration(self.transcript, self._rules.counter()).refusals
+
+    def _with(self, estimate: Estimate, calibration: Calibration) -> Meter:
+        self._calibrations.put(estimate.place, None, calibration)
         other = copy.copy(self)
-        other.correction = estimate.calibration.measured(estimate.request, actual)
-        self._calibrations.put(estimate.place, None, other.correction)
+        other.correction = calibration
         return other
 
     def _calibration(self, transcript: History | None, counter: Counter) -> Calibration:
@@ -227,7 +252,9 @@ class _Rules:
 
     def family(self, kwargs: dict[str, Any]) -> Family:
         """The rules for a call with these keywords."""
-        family = family_of(self._name, _api_of(self.llm, kwargs))
+        reasoning = kwargs.get("reasoning")
+        context = str(reasoning.get("context")) if isinstance(reasoning, Mapping) else ""
+        family = family_of(self._name, _api_of(self.llm, kwargs), context)
         return PLAIN if family is UNKNOWN and self._counter and self._counter.source else family
 
     def counter(self) -> Counter:

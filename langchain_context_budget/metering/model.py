@@ -1,10 +1,10 @@
-"""One model's meter and limits, and what its provider's refusals have taught us of them."""
+"""Hold requests against one model's limits, and learn from its provider's overflow errors."""
 
 import copy
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,15 +14,24 @@ from langchain_core.messages import AIMessage
 from langchain_context_budget import internals
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.messages.history import History
-from langchain_context_budget.metering.limits import Limits, limits_of, reserve_of
+from langchain_context_budget.metering.limits import (
+    Limits,
+    limits_of,
+    reserve_of,
+    unasked_reply_room,
+    with_call_options,
+)
 from langchain_context_budget.metering.meter import Estimate, Meter
 from langchain_context_budget.metering.overflow import Overflow
 
 _DEFAULT_RESERVE = 4_096
-_LEAST_BELIEVABLE_LIMIT = 256
+_LEAST_LIMIT = 256
+_LEAST_SHARED_LIMIT = 1_024
 _LEAST_BYTE_LIMIT = 2**20
-_STATED_LIMIT_SECONDS = 3_600
-"""How long a limit from a provider's error is kept. Servers are restarted with other windows."""
+_SECONDS = 3_600
+"""How long what an error has taught is kept. Servers are restarted with other windows."""
+
+_MEDIA = ("images", "pages", "documents")
 
 
 @dataclass(frozen=True)
@@ -30,8 +39,11 @@ class Room:
     """What one request may take.
 
     Attributes:
-        reserved_by: The setting that decided the reserve.
+        limits: The model's limits, as they hold for this call.
+        reserved: The tokens that are kept for the reply.
+        reserved_by: The setting that decided them.
         limit: The tokens that are left for the prompt and its margin.
+        trigger: The prompt size above which shedding starts.
     """
 
     limits: Limits
@@ -45,78 +57,85 @@ class Room:
         return estimate.tokens + estimate.margin <= self.limit and self.bulk(estimate) <= 1
 
     def bulk(self, estimate: Estimate) -> float:
-        """The share that it takes of the limit on bytes or on images, whichever is nearer."""
-        size, images = self.limits.max_bytes, self.limits.max_images
-        return max(estimate.size / size if size else 0, estimate.images / images if images else 0)
+        """The largest share that it takes of a limit on bytes, images, PDF pages or documents."""
+        limits = self.limits
+        pairs = (
+            (estimate.size, limits.max_bytes),
+            (estimate.images, limits.max_images),
+            (estimate.pages, limits.max_pages),
+            (estimate.documents, limits.max_documents),
+        )
+        return max((held / max(most, 0.5) for held, most in pairs if most is not None), default=0)
 
 
 class MeteredModel:
-    """Holds requests against one model's limits. Safe to share between threads."""
+    """One model's meter and limits. Safe to share between threads.
+
+    Attributes:
+        llm: The model.
+        budget: The settings.
+        meter: What counts its requests.
+        lowered: The fields of `Limits` that an overflow has lowered for one call.
+        stands_in: Whether it stands for some other model, which answered in this one's place.
+    """
 
     def __init__(self, llm: BaseChatModel, budget: Budget) -> None:
         self.llm = llm
         self.budget = budget
         self.meter = Meter(llm, budget.tokenizer)
-        self._found: Limits | None = None
-        self._stated: tuple[Limits, float] | None = None
-        self._largest_accepted = 0
-        self._size = 0
-        self._lock = threading.Lock()
+        self.lowered: Mapping[str, int] = {}
+        self.stands_in = False
+        self._shared = _Shared(llm, budget.window)
 
     @property
     def limits(self) -> Limits:
         """Found on first use, which may ask the model's server, and lowered by `learn`."""
-        with self._lock:
-            if self._found is None:
-                self._found = limits_of(self.llm, self.budget.window)
-                self._size = min(self._found.window, self.budget.max_prompt or self._found.window)
-            if self._stated and time.monotonic() < self._stated[1]:
-                return self._stated[0]
-            return self._found
+        return self._limits({})
 
     @property
     def size(self) -> int:
-        """The size that this metered cuts for. Learning leaves it, so that workers agree on it."""
-        return self._size if self.limits else 0
+        """The size that records are made for. Learning leaves it, so that workers agree on it."""
+        window = 0 if self.stands_in else self._shared.found({}).window
+        return min(window, self.budget.max_prompt or window)
 
-    @cached_property
+    @property
     def traced_name(self) -> str | None:
         """The model's name as callbacks are told it."""
-        return internals.traced_as(self.llm).get("ls_model_name")
+        return self._shared.traced_name
 
     def for_conversation(self, transcript: History, thread: str = "") -> MeteredModel:
         """This model as one conversation has found it. `thread` is its name, if it has one."""
-        self.limits  # noqa: B018
         other = copy.copy(self)
         other.meter = self.meter.for_conversation(transcript, thread)
         return other
 
+    def detached(self) -> MeteredModel:
+        """A copy that shares nothing that it learns, for a model that stood in for this one."""
+        other = copy.copy(self)
+        other.meter, other.stands_in = Meter(self.llm, self.budget.tokenizer), True
+        return other
+
     def room(self, kwargs: Mapping[str, Any]) -> Room:
         """The room for a call with these keywords."""
-        limits, budget = self.limits, self.budget
-        cap = reserve_of(self.llm, kwargs)
-        # `ChatAnthropic` asks for the model's longest reply unless it is told otherwise.
-        binding = cap and cap[0] != limits.max_output and cap[0] > (budget.reserve or 0)
-        if budget.reserve is not None and not binding:
-            cap = budget.reserve, "Budget(reserve=...)"
-        usual = min(_DEFAULT_RESERVE, limits.window // 8, limits.max_output or _DEFAULT_RESERVE)
-        reserved, reserved_by = cap or (usual, "Budget(reserve=...)")
-        left = max(limits.window - reserved, 0)
-        limit = min(left, limits.input_cap or left, budget.max_prompt or left)
+        limits, budget = self._limits(kwargs), self.budget
+        reserved, reserved_by = self._reserve(kwargs, limits)
+        left = limits.for_prompt(reserved)
+        limit = min(left, budget.max_prompt or left, self._guessed_limit() or left)
         return Room(limits, reserved, reserved_by, limit, int(limit * budget.trigger))
 
     def commit(self, sent: Estimate, reply: AIMessage) -> bool:
         """Learn from a request that succeeded. True if its usage shows silent truncation."""
         truncated = self.meter.commit(sent, reply, self.limits.window)
-        if not truncated:
-            self._largest_accepted = max(self._largest_accepted, sent.tokens - sent.margin)
+        if not truncated and not self.stands_in:
+            media = {f"max_{kind}": getattr(sent, kind) for kind in _MEDIA}
+            self._shared.accept(media | {"tokens": sent.tokens - sent.margin})
         return truncated
 
     def learn(self, overflow: Overflow, sent: Estimate, room: Room, *, again: bool) -> MeteredModel:
-        """Give the metered to try again with, under which `sent` would no longer be admitted.
+        """A copy to try again with, under which `sent` would no longer be admitted.
 
-        Other calls learn only a limit that the provider states, that the refused request could
-        have passed, and that no accepted request has passed. Anything else holds for this call.
+        Other conversations learn only a limit that the provider states, that the refused request
+        could have passed, and that no recently accepted request has passed.
 
         Args:
             overflow: What the provider said.
@@ -124,40 +143,121 @@ class MeteredModel:
             room: The room that the request was admitted to.
             again: The same call has been refused before, so small steps will not do.
         """
-        limits, tokens, meter = self.limits, sent.tokens, self.meter
-        if overflow.too_many_bytes and sent.all_media and sent.size > _LEAST_BYTE_LIMIT:
-            return self._for_this_call(max_bytes=sent.size * 9 // 10)
-        if overflow.too_many_bytes and sent.images > 1:
-            return self._for_this_call(max_images=sent.images - 1)
-        stated = 0 if overflow.too_many_bytes else overflow.limit or 0
-        known = (overflow.input_only and limits.input_cap) or limits.window
-        asked = 2 * tokens + (0 if overflow.input_only else room.reserved)
-        if max(_LEAST_BELIEVABLE_LIMIT, self._largest_accepted) <= stated < min(known, asked):
-            if overflow.input_only:
-                limits = replace(limits, input_cap=stated)
-            else:
-                limits = replace(limits, window=stated, source="provider error")
-            if tokens > stated / 4:  # A short request says nothing of the window.
-                self._stated = limits, time.monotonic() + _STATED_LIMIT_SECONDS
-        most = min(limits.window - room.reserved, limits.input_cap or limits.window)
+        other = copy.copy(self)
+        lowered = self._media_limits(overflow, sent, again=again)
+        if not lowered:
+            lowered, other.meter = self._token_limits(overflow, sent, room, again=again)
+        other.lowered = {**self.lowered, **lowered}
+        return other
+
+    def _limits(self, kwargs: Mapping[str, Any]) -> Limits:
+        return self._shared.found(kwargs).lowered(self._shared.stated()).lowered(self.lowered)
+
+    def _reserve(self, kwargs: Mapping[str, Any], limits: Limits) -> tuple[int, str]:
+        cap, setting = reserve_of(self.llm, kwargs), self.budget.reserve
+        if setting is None:
+            usual = min(_DEFAULT_RESERVE, limits.window // 8, limits.max_output or _DEFAULT_RESERVE)
+            return cap or (usual, "Budget(reserve=...)")
+        if cap and (needed := cap[0] - unasked_reply_room(self.llm, cap[0], limits)) > setting:
+            return needed, cap[1]
+        return setting, "Budget(reserve=...)"
+
+    def _guessed_limit(self) -> int | None:
+        """The limit of a conversation that has twice been refused with no figure.
+
+        It only saves a refusal by the provider, so it gives way to a long new message.
+        """
+        sizes = [size for size, until in self.meter.refusals if time.monotonic() < until]
+        if len(sizes) < 2 or not (transcript := self.meter.transcript):
+            return None
+        newest, limit = transcript.messages[-1], min(sizes) * 9 // 10
+        long = newest.type == "human" and self.meter.count(newest.text) > limit // 4
+        return None if long or limit < _LEAST_SHARED_LIMIT else limit
+
+    def _media_limits(self, overflow: Overflow, sent: Estimate, *, again: bool) -> dict[str, int]:
+        """Lower limits on media or bytes, if those may be what the provider has refused."""
+        if not overflow.too_many_bytes:
+            return {}
+        if not overflow.media and sent.all_media and sent.size > _LEAST_BYTE_LIMIT:
+            return {"max_bytes": sent.size * 9 // 10}
+        kinds = overflow.media or ("images",) * (sent.images > 1)
+        held = {f"max_{kind}": count for kind in kinds if (count := getattr(sent, kind))}
+        total = sum(held.values())
+        most = total // 2 if again else total - 1
+        if overflow.most is not None and overflow.most < total:
+            most = overflow.most
+            if len(held) == 1 and most and not overflow.large_only and not self.stands_in:
+                self._shared.state(next(iter(held)), most)
+        return {name: count * most // total for name, count in held.items()}
+
+    def _token_limits(
+        self, overflow: Overflow, sent: Estimate, room: Room, *, again: bool
+    ) -> tuple[dict[str, int], Meter]:
+        """Lower limits on tokens, and a meter that knows what the error showed of the count."""
+        limits, tokens, meter, lowered = room.limits, sent.tokens, self.meter, {}
+        name = "input_cap" if overflow.input_only else "window"
+        stated, known = overflow.limit or 0, getattr(limits, name) or limits.window
+        asked = max(2 * tokens, overflow.prompt or 0) + room.reserved * (name == "window")
+        if _LEAST_LIMIT <= stated < min(known, asked):
+            lowered[name] = stated
+            # A short request says nothing of the window, whatever its error says.
+            if _LEAST_SHARED_LIMIT <= stated < 4 * tokens and not self.stands_in:
+                self._shared.state(name, stated)
+        most = limits.lowered(lowered).for_prompt(room.reserved)
         # If the limit is the one that we knew, it is the count that was wrong.
         prompt = overflow.prompt or (most + 1 if stated == known else 0)
-        if not overflow.too_many_bytes and tokens / 2 <= prompt <= tokens * 8:
+        if tokens / 2 <= prompt <= tokens * 8:
             meter = meter.corrected(sent, tokens := prompt)
+        elif tokens <= most:
+            meter = meter.refused(sent, time.monotonic() + _SECONDS)
         if tokens <= most or again:
-            cap = max(tokens // 2 if again else tokens * 9 // 10, _LEAST_BELIEVABLE_LIMIT)
-            limits = replace(limits, input_cap=min(cap, limits.input_cap or cap))
-        other = self._for_this_call(**vars(limits))
-        other.meter = meter
-        return other
+            fixed = min(sent.least, tokens)
+            cap = fixed + int((tokens - fixed) * (0.5 if again else 0.9))
+            lowered["input_cap"] = min(max(cap, _LEAST_LIMIT), most)
+        return lowered, meter
 
-    def _for_this_call(self, **changes: Any) -> MeteredModel:
-        other = copy.copy(self)
-        other._found, other._stated = replace(self.limits, **changes), None
-        return other
 
-    def detached(self) -> MeteredModel:
-        """A copy whose lessons and cuts are not kept, for a model that stood in for this one."""
-        other = copy.copy(self)
-        other.meter, other._size = Meter(self.llm, self.budget.tokenizer), 0
-        return other
+class _Shared:
+    """What is known of one model's limits for all conversations alike."""
+
+    def __init__(self, llm: BaseChatModel, window: int | None) -> None:
+        self._llm, self._window = llm, window
+        self._found: dict[int | None, Limits] = {}
+        self._stated: dict[str, tuple[int, float]] = {}
+        self._accepted: dict[str, tuple[int, float]] = {}
+        self._lock = threading.Lock()
+
+    @cached_property
+    def traced_name(self) -> str | None:
+        return internals.traced_as(self._llm).get("ls_model_name")
+
+    def found(self, kwargs: Mapping[str, Any]) -> Limits:
+        """The limits as the settings, the server or the catalogue give them, looked up once."""
+        llm = with_call_options(self._llm, kwargs)
+        key = vars(llm).get("num_ctx")
+        with self._lock:
+            if key not in self._found:
+                self._found[key] = limits_of(llm, self._window)
+            return self._found[key]
+
+    def stated(self) -> dict[str, int]:
+        """The limits that errors have stated lately."""
+        return _unexpired(self._stated)
+
+    def state(self, name: str, limit: int) -> None:
+        """Believe a limit for a while, unless a request that passed it has lately succeeded."""
+        measure = "tokens" if name in ("window", "input_cap") else name
+        with self._lock:
+            if limit >= _unexpired(self._accepted).get(measure, 0):
+                self._stated = self._stated | {name: (limit, time.monotonic() + _SECONDS)}
+
+    def accept(self, sizes: Mapping[str, int]) -> None:
+        """Note the sizes of a request that succeeded."""
+        with self._lock:
+            largest, until = _unexpired(self._accepted), time.monotonic() + _SECONDS
+            self._accepted |= {k: (v, until) for k, v in sizes.items() if v > largest.get(k, 0)}
+
+
+def _unexpired(values: Mapping[str, tuple[int, float]]) -> dict[str, int]:
+    now = time.monotonic()
+    return {name: value for name, (value, until) in values.items() if now < until}

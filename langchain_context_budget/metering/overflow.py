@@ -2,15 +2,21 @@
 
 Providers agree on neither status, code nor wording, and gateways rewrap all three. So an error is
 read for what it means: something about the input or the window, together with a word of excess,
-and nothing about an allowance over time or about the reply's length alone.
+and nothing about an allowance over time or about the reply's length alone. Only a provider's own
+words are read: not the application's exceptions, nor the conversation where an error repeats it.
 """
 
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
+from traceback import walk_tb
 
-from langchain_core.exceptions import ContextOverflowError, OutputParserException
-from langchain_core.messages import AIMessage
+from langchain_core.exceptions import ContextOverflowError, ModelError, OutputParserException
+from langchain_core.messages import AIMessage, BaseMessage
+from langgraph.errors import GraphBubbleUp
 from pydantic import ValidationError
 
 
@@ -23,7 +29,10 @@ class Overflow:
         requested: The total that it says was asked for.
         prompt: The prompt's share of that, where it can be told exactly.
         input_only: Whether `limit` caps the input alone, not input plus reply.
-        too_many_bytes: Whether the limit is on the request's size or its images, not on tokens.
+        too_many_bytes: Whether the limit is on the request's size or its media, not on tokens.
+        media: What it has too many of: "images", "pages" or "documents".
+        most: The limit that it stated on those.
+        large_only: Whether that limit holds only for requests with large images.
     """
 
     limit: int | None = None
@@ -31,12 +40,29 @@ class Overflow:
     prompt: int | None = None
     input_only: bool = False
     too_many_bytes: bool = False
+    media: tuple[str, ...] = ()
+    most: int | None = None
+    large_only: bool = False
 
 
 _LONGEST_TEXT = 4_000
 _SMALLEST_WINDOW = 128
+_MOST_CAUSES = 8
+_MOST_LARGE_IMAGES = 20
+"""Claude takes only images of up to 2,000 pixels in a request that has more than this many."""
+
+_SDKS = ("openai", "anthropic", "google", "botocore", "ollama", "litellm")
 # Fields in which an error repeats the conversation, which may be about anything.
-_ECHOES = {"input", "messages", "request", "instructions", "output", "failed_generation", "headers"}
+_ECHOES = {
+    "input",
+    "messages",
+    "request",
+    "instructions",
+    "output",
+    "failed_generation",
+    "headers",
+    "ResponseMetadata",
+}
 
 # All patterns read lower-case text in which underscores have become spaces.
 _WINDOW = (
@@ -67,9 +93,18 @@ _ONE_FIELD = r"(?:string|array|name|description) (?:is )?too long|budget tokens"
 _BULK = (
     r"(?:request|payload|body|entity)(?: \w+){0,2} (?:too (?:large|big)|larger than)"
     r"|(?:request|payload|body)(?: \w+){0,2} exceed.{0,40}(?:size|bytes|\d ?mb)"
-    r"|too (?:many|much) (?:\w+ )?(?:images|media|documents|bytes)"
-    r"|(?:at most|max\w*(?: number)? of|more than) (?:\d+ )?image"
+    r"|too many bytes"
 )
+_MEDIA = {"images": r"image", "pages": r"\bpages", "documents": r"documents|\bpdfs|\bfiles"}
+_FILES = r"(?:\w+ )?(?:images|image\(s\)|pages|documents|pdfs|files|media)"
+_TOO_MUCH_MEDIA = (
+    rf"too (?:many|much) {_FILES}|(?:at most|max\w*(?: number)? of|more than) (?:\d+ )?{_FILES}"
+    rf"|(?:at most|more than) 1 image|number of {_FILES}.{{0,30}}exceed"
+)
+_MOST_MEDIA = re.compile(
+    rf"> ?(\d{{1,5}})\b|(?:at most|max\w* of|more than) (\d{{1,5}}) (?:{_FILES}|image)"
+)
+_WORD = re.compile(r"[a-z0-9]+|[^\W_]")
 
 _NUMBER = re.compile(r"(?<![\w.\-/\[])(\d{1,3}(?:,\d{3})+|\d{1,10})(?![\w\-]|\.\d)")
 # A figure is named by the words straight after it, or else by the last cue before it.
@@ -87,17 +122,62 @@ _NAMED_BEFORE = re.compile(
 _SUM = re.compile(r"(\d{1,10}) \+ (\d{1,10}) > (\d{1,10})")
 
 
-def overflow_in(error: BaseException) -> Overflow | None:
-    """Read an exception for an overflow.
+def overflow_in(error: BaseException, sent: Sequence[BaseMessage] = ()) -> Overflow | None:
+    """Read an exception, or the one that caused it, for an overflow.
+
+    Args:
+        error: What a model call raised.
+        sent: The messages of that call. Most clients' errors carry the request themselves.
 
     Returns:
         What the provider said, or `None` for any other error. Rate limits, caps on the reply
         and limits on one field are other errors, since shedding history does not cure them.
     """
-    if isinstance(error, OutputParserException | ValidationError):
-        return None  # These quote the model's own words.
-    text = _text_of(error)
+    cause: BaseException | None = error
+    for _ in range(_MOST_CAUSES):
+        # An interrupt is the application's, and the other two quote the model's own words.
+        if cause is None or isinstance(
+            cause, GraphBubbleUp | OutputParserException | ValidationError
+        ):
+            break
+        if _is_providers(cause) and (overflow := _read(cause, sent)):
+            return overflow
+        cause = cause.__cause__
+    return None
+
+
+def overflowed(reply: AIMessage) -> bool:
+    """Tell whether a reply's stop reason says that the window was hit, not the reply's own cap."""
+    details = reply.response_metadata
+    reasons = [details.get(key) for key in ("stop_reason", "stopReason", "finish_reason")]
+    reasons += [details.get("native_finish_reason"), details.get("incomplete_details")]
+    return re.search(_WINDOW, str(reasons).lower().replace("_", " ")) is not None
+
+
+def _is_providers(error: BaseException) -> bool:
+    """Whether a model's client raised this, and not middleware, a callback or other code."""
+    if isinstance(error, ModelError) or type(error).__module__.partition(".")[0] in _SDKS:
+        return True
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
+    ours = [
+        m
+        for m in modules
+        if m.startswith(("langchain_core.language_models", "langchain_core.callbacks"))
+    ]
+    return bool(ours) and ours[-1].startswith("langchain_core.language_models")
+
+
+def _read(error: BaseException, sent: Sequence[BaseMessage]) -> Overflow | None:
     status = getattr(error, "status_code", None) or getattr(error, "code", None)
+    text, typed = _text_of(error), isinstance(error, ContextOverflowError)
+    if not typed and not _meaning(text, status):
+        return None
+    text = _without_echoes(text, " ".join([*(m.text for m in sent), *_request_in(error)]))
+    return _meaning(text, status) or (_with_figures(text) if typed else None)
+
+
+def _meaning(text: str, status: object = None) -> Overflow | None:
+    """What the words of an error say was too large, if they do."""
     stated = _with_figures(text)
 
     def says(pattern: str) -> bool:
@@ -112,40 +192,60 @@ def overflow_in(error: BaseException) -> Overflow | None:
     # Gateways pass overflows on under any status, but these need the window named to count.
     if status in (401, 402, 403, 429) or says(_ONE_FIELD):
         return None
+    if says("many.image request"):
+        return Overflow(
+            too_many_bytes=True, media=("images",), most=_MOST_LARGE_IMAGES, large_only=True
+        )
+    if says(_TOO_MUCH_MEDIA):
+        media = tuple(kind for kind, pattern in _MEDIA.items() if says(pattern))
+        most = int(found[1] or found[2]) if (found := _MOST_MEDIA.search(text)) else None
+        return Overflow(too_many_bytes=True, media=media or tuple(_MEDIA), most=most)
     if says(_LONG_INPUT) or (says(_TOKENS) and says(_REQUEST) and is_over):
         return stated
-    if status == 413 or says(_BULK):
-        return Overflow(too_many_bytes=True)
-    if isinstance(error, ContextOverflowError):
-        return stated
-    cause = error.__cause__
-    return None if cause is None or cause is error else overflow_in(cause)
+    return Overflow(too_many_bytes=True) if status == 413 or says(_BULK) else None
 
 
-def overflowed(reply: AIMessage) -> bool:
-    """Tell whether a reply's stop reason says that the window was hit, not the reply's own cap."""
-    details = reply.response_metadata
-    reasons = [details.get(key) for key in ("stop_reason", "stopReason", "finish_reason")]
-    reasons += [details.get("native_finish_reason"), details.get("incomplete_details")]
-    return re.search(_WINDOW, str(reasons).lower().replace("_", " ")) is not None
+def _without_echoes(text: str, request: str) -> str:
+    """Take out each run of the request's own words that would pass for an overflow or a limit."""
+    said = f" {' '.join(_WORD.findall(request.lower()))} "
+    figure = _with_figures(text).requested
+    if figure and f" {figure} " not in said and f" {figure:,} ".replace(",", " ") not in said:
+        return text  # The provider has measured the request, whatever errors that quotes.
+    words, echoed = [*_WORD.finditer(text)], set[int]()
+    for at in range(len(words) - 2):
+        if f" {' '.join(word[0] for word in words[at : at + 3])} " in said:
+            echoed.update(range(at, at + 3))
+    for is_echo, group in groupby(range(len(words)), echoed.__contains__):
+        places = [*group]
+        start, end = words[places[0]].start(), words[places[-1]].end()
+        if is_echo and (_meaning(run := text[start:end]) or _with_figures(run).limit):
+            text = text[:start] + " " * len(run) + text[end:]
+    return text
+
+
+def _request_in(error: BaseException) -> Iterator[str]:
+    """The strings in the body of the request that an HTTP client's error is about."""
+    with suppress(AttributeError, KeyError, RuntimeError, TypeError, ValueError):  # It kept none.
+        request = getattr(error, "request", None) or vars(error)["response"].request
+        yield from _statements(json.loads(request.content), skipped=())
 
 
 def _text_of(error: BaseException) -> str:
     """Give the provider's words, from the parsed body where the client kept one."""
     bodies = [getattr(error, name, None) for name in ("body", "details", "response")]
-    body = next((b for b in (*bodies, *error.args) if b and isinstance(b, Mapping | list)), None)
+    body = next((b for b in (*bodies, *error.args) if isinstance(b, Mapping | list) and b), None)
     text = "\n".join(dict.fromkeys(_statements(body))) or str(error)
     return re.sub(r"https?://\S+", "", text[:_LONGEST_TEXT]).lower().replace("_", " ")
 
 
-def _statements(body: object, key: str = "") -> Iterator[str]:
+def _statements(body: object, key: str = "", skipped: Container[str] = _ECHOES) -> Iterator[str]:
     if isinstance(body, Mapping):
         for name, value in body.items():
-            if name not in _ECHOES and name != "ResponseMetadata":
-                yield from _statements(value, str(name))
+            if name not in skipped:
+                yield from _statements(value, str(name), skipped)
     elif isinstance(body, list):
         for value in body:
-            yield from _statements(value, key)
+            yield from _statements(value, key, skipped)
     elif isinstance(body, str):
         yield body
     elif isinstance(body, int) and re.search("token|ctx|context|limit", key):

@@ -7,6 +7,7 @@ credentials, proxy and certificates. It is never retried and follows no redirect
 import logging
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -33,8 +34,17 @@ def is_ollama(llm: BaseChatModel) -> bool:
 
 def served_window(llm: BaseChatModel, name: str) -> int | None:
     """Ask the model's server for the window of `name`; `None` if it will not say."""
+    return _answer(partial(_ask_ollama if is_ollama(llm) else _ask_listing, llm, name), name)
+
+
+def training_length(llm: BaseChatModel, name: str) -> int | None:
+    """Ask Ollama for the longest context that `name` can have; `None` if it will not say."""
+    return _answer(lambda: _trained(_ollama_page(llm, "/api/show", {"model": name})), name)
+
+
+def _answer(ask: Callable[[], int | None], name: str) -> int | None:
     try:
-        return _ask_ollama(llm, name) if is_ollama(llm) else _ask_listing(llm, name)
+        return ask()
     except Exception as error:  # Any failure, down to a page of HTML, only means "not known".
         logger.debug("The server did not give a window for %r: %s", name, type(error).__name__)
         return None
@@ -48,44 +58,52 @@ def _ask_listing(llm: BaseChatModel, name: str) -> int | None:
         return client.get(url, cast_to=object, options={"follow_redirects": False})
 
     # Anthropic's SDK keeps the version out of its base URL.
-    listed = get(f"{base}/models" if hasattr(llm, "root_client") else f"{base}/v1/models")["data"]
-    entry = _entry_for(name, listed)
+    page = get(f"{base}/models" if hasattr(llm, "root_client") else f"{base}/v1/models")
+    entry = _entry_for(
+        name, page if isinstance(page, list) else page["data"]
+    )  # Together's is bare.
     root = base.removesuffix("/v1")
     if entry.get("owned_by") == "llamacpp" and "n_ctx" not in entry["meta"]:  # An older build.
         return _positive(get(f"{root}/props")["default_generation_settings"]["n_ctx"])
-    if entry.get("owned_by") == "library":  # Ollama's OpenAI face; only its own API has windows.
-        return _loaded_window(lambda path: get(root + path), name)
     stated = [(entry.get("meta") or {}).get("n_ctx"), *map(entry.get, _WINDOW_FIELDS)]
-    return next(filter(None, map(_positive, stated)), None)
+    window = next(filter(None, map(_positive, stated)), None)
+    # Ollama's ids all end in a tag. Only its own API has windows.
+    if not window and ":" in entry.get("id", ""):
+        return _loaded_window(lambda path: get(root + path), entry["id"])
+    return window
 
 
 def _entry_for(name: str, listed: list[Mapping[str, Any]]) -> Mapping[str, Any]:
-    by_id = {entry.get("id"): entry for entry in listed}
+    name, by_id = name.lower(), {entry["id"].lower(): entry for entry in listed}
     if entry := by_id.get(name) or by_id.get(f"{name}:latest"):
-        return by_id.get(entry.get("parent") or entry["id"], entry)  # An adapter has its base's.
+        return by_id.get(str(entry.get("parent")).lower(), entry)  # An adapter has its base's.
     # llama.cpp serves its one model under any name.
     return listed[0] if len(listed) == 1 and "meta" in listed[0] else {}
 
 
-def _ask_ollama(llm: Any, name: str) -> int | None:
-    def ask(path: str, body: object = None) -> Any:
-        method = "GET" if body is None else "POST"
-        http = internals.ollama_http_client(llm)
-        return http.request(
-            method, path, json=body, timeout=_TIMEOUT, follow_redirects=False
-        ).json()
+def _ask_ollama(llm: BaseChatModel, name: str) -> int | None:
+    loaded = _loaded_window(partial(_ollama_page, llm), name)
+    shown = _ollama_page(llm, "/api/show", {"model": name})
+    setting = re.search(r"^num_ctx\s+(\d+)", shown.get("parameters", ""), re.MULTILINE)
+    # Another client may have loaded it with a larger window than our call will get.
+    windows = [*filter(None, [loaded, int(setting[1]) if setting else None])]
+    return min(*windows, _trained(shown) or windows[0]) if windows else None
 
-    if window := _loaded_window(ask, name):
-        return window
-    # A model that is not loaded yet has a known window only if its Modelfile sets one.
-    parameters = ask("/api/show", {"model": name}).get("parameters", "")
-    setting = re.search(r"^num_ctx\s+(\d+)", parameters, re.MULTILINE)
-    return _positive(int(setting[1])) if setting else None
+
+def _ollama_page(llm: BaseChatModel, path: str, body: object = None) -> Any:
+    method, http = "GET" if body is None else "POST", internals.ollama_http_client(llm)
+    return http.request(method, path, json=body, timeout=_TIMEOUT, follow_redirects=False).json()
+
+
+def _trained(shown: Mapping[str, Any]) -> int | None:
+    info = shown.get("model_info") or {}
+    lengths = (size for key, size in info.items() if re.fullmatch(r"[^.]+\.context_length", key))
+    return _positive(next(lengths, None))
 
 
 def _loaded_window(get: Callable[[str], Any], name: str) -> int | None:
     for loaded in get("/api/ps")["models"]:
-        if loaded.get("name") in (name, f"{name}:latest"):
+        if loaded.get("name", "").lower() in (name.lower(), f"{name.lower()}:latest"):
             return _positive(loaded.get("context_length"))
     return None
 

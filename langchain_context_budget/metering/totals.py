@@ -20,6 +20,8 @@ class Row(NamedTuple):
         total: All that the model reads so far.
         size: Bytes so far.
         images: Images so far.
+        pages: Pages of PDFs so far.
+        documents: Document files so far.
         start: The first message that the model reads; the provider has compacted those before.
         turn: The first message whose reasoning it reads.
         reply: Where the latest reply stands.
@@ -31,6 +33,8 @@ class Row(NamedTuple):
     total: Kinds
     size: int
     images: int
+    pages: int
+    documents: int
     start: int
     turn: int
     reply: int
@@ -38,7 +42,7 @@ class Row(NamedTuple):
     cites: bool
 
 
-EMPTY = Row(Price(NOTHING, 0), NOTHING, 0, 0, 0, 0, 0, 0, False)
+EMPTY = Row(Price(NOTHING, 0), NOTHING, 0, 0, 0, 0, 0, 0, 0, 0, False)
 
 
 class Prices:
@@ -55,7 +59,7 @@ class Prices:
 
     def _rows(self, history: History, known: list[Row], first: int) -> Iterator[Row]:
         last = known[first - 1] if first else EMPTY
-        _, total, size, images, start, turn, reply, calls, cites = last
+        _, total, size, images, pages, documents, start, turn, reply, calls, cites = last
         for at, message in enumerate(history.messages[first:], first):
             fields = vars(message)
             if "tool_calls" in fields:
@@ -69,7 +73,10 @@ class Prices:
             if price.cites and not cites:
                 total, cites = total.plus(Kinds(framing=self._family.citations)), True
             total, size, images = total.plus(price.kinds), size + price.size, images + price.images
-            yield Row(price, total, size, images, start, turn, reply, calls, cites)
+            pages, documents = pages + price.pages, documents + price.documents
+            yield Row(
+                price, total, size, images, pages, documents, start, turn, reply, calls, cites
+            )
 
 
 prices_for = lru_cache(32)(Prices)

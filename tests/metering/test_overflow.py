@@ -10,6 +10,10 @@ from tests.support.providers.failures import raised_by
 TOO_BULKY = Overflow(too_many_bytes=True)
 
 
+def too_many(*media, most):
+    return Overflow(too_many_bytes=True, media=media, most=most)
+
+
 def read(body, status=400, provider="openai"):
     [found] = {overflow_in(error) for error in raised_by(provider, status, body)}
     return found
@@ -59,7 +63,13 @@ def read(body, status=400, provider="openai"):
         ("This plan supports only 256K context.", Overflow()),
         ("输入超过了模型的最大上下文长度", Overflow()),
         ("Request payload size exceeds the limit: 20971520 bytes.", TOO_BULKY),
-        ("At most 4 image(s) may be provided in one prompt.", TOO_BULKY),
+        ("At most 4 image(s) may be provided in one prompt.", too_many("images", most=4)),
+        ("A maximum of 100 PDF pages may be provided.", too_many("pages", most=100)),
+        ("You can't include more than 5 documents in a request.", too_many("documents", most=5)),
+        (
+            "Too much media: 90 document pages + 13 images > 100",
+            too_many("images", "pages", most=100),
+        ),
     ],
 )
 def test_an_overflow_is_read_with_its_figures(message, expected):

@@ -231,7 +231,8 @@ def test_an_unpublished_limit_on_size_is_recovered_from(serve, start, limit):
     thread.say(TASK)
     for turn in range(16):
         thread.say(screenshot(turn, side=512))
-    assert len(server.rejections) == len(thread.records)
+    # A stated limit is kept, and a guess holds for one call.
+    assert len(server.rejections) == (1 if "max_images" in limit else len(thread.records))
     assert "Screen 0." in server.requests[-1].text
     assert thread.records[0]["reason"] == "overflow"
 
