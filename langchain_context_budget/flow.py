@@ -6,8 +6,8 @@ or thrown the error. The two drivers here are the only place where sync and asyn
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from contextvars import copy_context
 from dataclasses import dataclass
@@ -63,10 +63,64 @@ def in_thread[T](function: Callable[[], T]) -> Future[T]:
     return future
 
 
-def within(seconds: float, wait: Io) -> Io:
+def within(seconds: float, call: Io) -> Io:
     """The same wait, which raises `TimeoutError` after this long. A sync call is left running."""
     return Io(
-        lambda: in_thread(wait.run).result(seconds), lambda: asyncio.wait_for(wait.arun(), seconds)
+        lambda: in_thread(call.run).result(seconds), lambda: asyncio.wait_for(call.arun(), seconds)
+    )
+
+
+def together[T](flows: Sequence[Flow[T]], at_once: int) -> Flow[list[T]]:
+    """Run flows side by side, and give their results in order."""
+    if len(flows) <= 1:
+        return [(yield from flows[0])] if flows else []
+    results: dict[int, T] = {}
+    waiting = iter([*enumerate(flows)])  # Shared: each worker takes the next that is left.
+
+    def worker() -> Flow[None]:
+        for at, flow in waiting:
+            results[at] = yield from flow
+
+    workers = [worker() for _ in flows[:at_once]]
+    yield Io(
+        lambda: [done.result() for done in [in_thread(partial(drive, w)) for w in workers]],
+        lambda: asyncio.gather(*map(adrive, workers)),
+    )
+    return [results[at] for at in range(len(flows))]
+
+
+def start[T](flow: Flow[T], seconds: float | None) -> Io:
+    """Start a flow, and wait for it up to this long. Gives its future, which may not be done.
+
+    It goes on after the wait, unless the caller was cancelled.
+    """
+
+    def run() -> Future[T]:
+        wait([future := in_thread(partial(drive, flow))], seconds)
+        return future
+
+    async def arun() -> asyncio.Task[T]:
+        _tasks.add(task := asyncio.create_task(adrive(flow)))
+        task.add_done_callback(_tasks.discard)
+        try:
+            await asyncio.wait([task], timeout=seconds)
+        except asyncio.CancelledError:
+            task.cancel()
+            raise
+        return task
+
+    return Io(run, arun)
+
+
+_tasks: set[asyncio.Task[Any]] = set()
+"""An event loop holds its tasks only weakly."""
+
+
+def until(future: Future[Any], seconds: float) -> Io:
+    """Wait for a future up to this long, without cancelling it."""
+    return Io(
+        partial(wait, [future], seconds),
+        lambda: asyncio.wait([asyncio.wrap_future(future)], timeout=seconds),
     )
 
 

@@ -17,7 +17,8 @@ from langchain_context_budget.adapters.callbacks import Watcher
 from langchain_context_budget.adapters.listeners import Listener, announce
 from langchain_context_budget.adapters.lookup import look_up, remember
 from langchain_context_budget.compaction.draft import Draft, Request
-from langchain_context_budget.compaction.policy import Plan, Policy
+from langchain_context_budget.compaction.plan import Plan
+from langchain_context_budget.compaction.policy import Policy
 from langchain_context_budget.compaction.records import Compaction, Reason, describe
 from langchain_context_budget.compaction.view import View, in_force
 from langchain_context_budget.flow import Flow, Io

@@ -26,7 +26,7 @@ from langchain_context_budget.adapters.rewrite import (
 )
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.compaction.draft import Draft
-from langchain_context_budget.compaction.policy import Plan
+from langchain_context_budget.compaction.plan import Plan
 from langchain_context_budget.compaction.records import Compaction, Reason
 from langchain_context_budget.compaction.view import read
 from langchain_context_budget.digest.summarizer import SummarizerLike

@@ -1,37 +1,36 @@
 """The tool that gets back what was shed."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
-from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.prebuilt import InjectedState
 from pydantic import BeforeValidator
 
 from langchain_context_budget.adapters.listeners import current_runtime
+from langchain_context_budget.compaction.earlier import Earlier, Said, hidden_notes
 from langchain_context_budget.compaction.records import Compaction
-from langchain_context_budget.compaction.toolset import RECALL, RECALL_DESCRIPTION
-from langchain_context_budget.compaction.view import read, view
+from langchain_context_budget.compaction.toolset import RECALL_DESCRIPTION
+from langchain_context_budget.compaction.view import View, read
+from langchain_context_budget.digest.sections import Digest
 from langchain_context_budget.flow import Flow, adrive, drive
 from langchain_context_budget.messages.documents import documents_in
-from langchain_context_budget.messages.history import History
+from langchain_context_budget.messages.history import MARKS, History
 from langchain_context_budget.messages.marks import marks_of, ref_of
 from langchain_context_budget.messages.text import (
     Count,
-    call_text,
-    calls_of,
     head,
     one_line,
     text_of,
 )
-from langchain_context_budget.messages.turns import Outline, as_messages, role_of
+from langchain_context_budget.messages.turns import as_messages, split_system
 from langchain_context_budget.metering.meter import Meter
-from langchain_context_budget.recall.passages import Source, answer
-from langchain_context_budget.storage import originals
-from langchain_context_budget.storage.entries import ORIGINALS, ThreadStorage
-from langchain_context_budget.storage.originals import Original
+from langchain_context_budget.recall.passages import exact, fitting
+from langchain_context_budget.recall.search import PASSAGE_BYTES, search
+from langchain_context_budget.recall.sources import NOTE, RECALL, Source, sources_of
+from langchain_context_budget.storage.entries import ThreadStorage
 
 _MOST_TOKENS = 1_450
 """As counted for an unknown model, which is somewhat above OpenAI's count."""
@@ -40,6 +39,9 @@ _LEAST_TOKENS = 150
 _NOTE_TOKENS = 25
 _LONGEST_QUERY = 1_000
 _REF = re.compile(r"(?:ref=)?(.*?)(?:@(\d{1,12}))?", re.DOTALL)
+_IDENTIFIER = re.compile(r"(?=\S*(?:\d|\w[_./\\@:-]+\w))[!-~]+")
+_NOTES_SHARE = 0.25
+_MORE = "[More follows: ref="
 _INCOMPLETE = "\n[Some earlier text could not be read from storage.]"
 
 _Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else str(value))]
@@ -49,7 +51,7 @@ _Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else st
 def recall_tool() -> BaseTool:
     """A tool with which the model reads shed text again, by `ref` or by `query`.
 
-    It reads the state and the store of the graph that runs it, so it sees its own thread only.
+    It returns only what this package shed from the thread of the graph that runs it.
     Bind it from the first request: adding a tool later breaks the prompt cache, and the signatures
     of Claude's thinking.
     """
@@ -69,7 +71,7 @@ def recall_tool() -> BaseTool:
         return await adrive(_recall(state, config, query, ref, count))
 
     return StructuredTool.from_function(
-        recall, arecall, RECALL, RECALL_DESCRIPTION, metadata={"readOnlyHint": True}
+        recall, arecall, RECALL, RECALL_DESCRIPTION, metadata={"readOnlyHint": True, MARKS: RECALL}
     )
 
 
@@ -82,42 +84,65 @@ def _recall(state: Any, config: RunnableConfig, query: str, ref: str, count: Cou
     query, ref = query.strip()[:_LONGEST_QUERY], ref.strip()
     if not ref and not query:
         return "Give a ref or a query."
-    messages = as_messages(read(state, "messages") or [])
-    records: list[Compaction] = read(state, "compactions") or [
-        record for m in messages for record in m.response_metadata.get("compactions", ())
-    ]
+    system, history = split_system(as_messages(read(state, "messages") or []))
+    on_replies = [r for m in history.messages for r in m.response_metadata.get("compactions", ())]
+    records: list[Compaction] = read(state, "compactions") or on_replies
     room = records[-1]["limit"] // 8 if records else _MOST_TOKENS
     tokens = max(min(room, _MOST_TOKENS), _LEAST_TOKENS) - _NOTE_TOKENS
-    history = History.of(messages)
-    present = [*zip(map(ref_of, messages, history.keys, strict=False), messages, strict=True)]
-    if ref and (page := _page(ref, [e for e in present if not _edited(e[1])], tokens, count)):
-        return page
-
     runtime = current_runtime()
-    storage = ThreadStorage.of(config, runtime.store if runtime else None, ORIGINALS)
-    needed = {record["id"] for record in records if record["view"] is None}
-    needed.update(originals.saved_in(messages))
-    ids = [*dict.fromkeys([*(record["id"] for record in records), *needed])]
-    found = yield from originals.load(storage, ids, records)
-    saved = [entry for entries in found.values() for entry in entries]
-    note = "" if needed <= found.keys() else _INCOMPLETE
-    if ref and (page := _page(ref, saved, tokens, count)):
+    storage = ThreadStorage.of(config, runtime.store if runtime else None)
+    earlier = yield from Earlier.of(storage, records, history)
+    leading = [(ref_of(message), message) for message in system]
+    said = [
+        *(Said(*pair, found) for pair, found in zip(leading, sources_of(leading), strict=True)),
+        *earlier.said,
+    ]
+    refs = earlier.saved | _refs_shed(records, said)
+    shed = [one for one in said if one.ref in refs and "ref" not in marks_of(one.message)]
+    missing = "" if earlier.complete else _INCOMPLETE
+    if ref and (page := _page(ref, shed, tokens, count)):
         return page
     if not query:
-        return f"Nothing has ref={one_line(ref, 40)!a}. Try a query.{note}"
-
-    shown = view({"messages": messages, "compactions": records})
-    latest = Outline.of(history).latest
-    asking = None if latest is None else messages[latest]
-    sources = [*_sources(_in_order(present, saved), shown, asking)]
-    return (answer(query, sources, tokens, count) or "Nothing in this conversation matches.") + note
-
-
-def _edited(message: BaseMessage) -> bool:
-    return "ref" in marks_of(message)
+        return f"Nothing that was cut has ref={one_line(ref, 40)!a}. Try a query.{missing}"
+    notes = yield from hidden_notes(storage, records, _digest_in(history, records).hidden)
+    sources = [*(source for one in shed for source in one.sources), *notes]
+    return (
+        _answer(storage.thread, query, sources, tokens, count) or "Nothing that was cut matches."
+    ) + missing
 
 
-def _page(ref: str, entries: Sequence[Original], tokens: int, count: Count) -> str | None:
+def _refs_shed(records: Sequence[Compaction], said: Sequence[Said]) -> set[str]:
+    """What the records say was shed. A message that was sent otherwise has another ref."""
+    steps = [(r["format"], s) for r in records for s in r["steps"] if s["step"] != "reasoning"]
+    refs = {ref for _, step in steps for ref in step.get("refs", step["ids"])}
+    ids = {id for format, step in steps if format == 1 for id in step["ids"]}  # It has no refs.
+    return refs | {one.ref for one in said if one.message.id in ids}
+
+
+def _digest_in(history: History, records: Sequence[Compaction]) -> Digest:
+    """The thread's digest, as far as its state goes: in the transcript, or in the latest view."""
+    marks = (marks_of(message) for message in history.messages)
+    state = next((found.get("state", "") for found in marks if found.get("role") == "digest"), "")
+    return Digest.parse("", View.of(records[-1] if records else None).state or state)
+
+
+def _answer(thread: str, query: str, sources: Sequence[Source], tokens: int, count: Count) -> str:
+    """Exact occurrences first, then ranked passages; and hidden notes ahead of them."""
+    spans = exact(query.strip("\"'`") or query, sources, min(PASSAGE_BYTES, tokens))
+    notes = []
+    if not spans or not _IDENTIFIER.fullmatch(query):
+        matches = search(thread, query, sources, ())
+        spans += matches.passages
+        notes = fitting(matches.notes, sources, int(tokens * _NOTES_SHARE), count, refs=True)
+    lines = [line.text(source.text) for source, line in notes]
+    spans = [span for span in spans if not notes or sources[span.source].speaker != NOTE]
+    passages = fitting(
+        spans, sources, tokens - sum(count(line) + 1 for line in lines), count, refs=True
+    )
+    return "\n".join([*lines, *(line.text(source.text) for source, line in passages)])
+
+
+def _page(ref: str, shed: Sequence[Said], tokens: int, count: Count) -> str | None:
     """A page of the text that has this ref, if there is one.
 
     The next page's ref says where it starts, so pages join whatever happens between them: a
@@ -126,55 +151,23 @@ def _page(ref: str, entries: Sequence[Original], tokens: int, count: Count) -> s
     parts = _REF.fullmatch(ref)
     assert parts
     name, start = parts[1], int(parts[2] or 0)
-    if not (found := _find(name, entries)):
+    if not (found := _find(name, shed)):
         return None
     name, text = found
     if start >= len(text):
         return f"That text ends at {len(text)}." if text else "It was empty."
     page = head(text[start : start + tokens * 6], tokens, count)
+    # A page never ends in what passes for our marker: that would send the model to another text.
+    if (forged := page.find(_MORE)) >= 0:
+        page = page[: forged + 2]
     end = start + len(page)
-    return page + (f"\n[More follows: ref={name}@{end}]" if end < len(text) else "")
+    return page + (f"\n{_MORE}{name}@{end}]" if end < len(text) else "")
 
 
-def _find(name: str, entries: Sequence[Original]) -> tuple[str, str] | None:
+def _find(name: str, shed: Sequence[Said]) -> tuple[str, str] | None:
     """The ref and the text of the message or the document that has this ref, or this id."""
-    for ref, message in entries:
+    for ref, message, _ in shed:
         if name in (ref, message.id):
             return ref, text_of(message)
-    found = (found for _, message in entries for found in documents_in(message))
+    found = (found for one in shed for found in documents_in(one.message))
     return next(((name, document.text) for document in found if document.ref == name), None)
-
-
-def _in_order(present: Sequence[Original], saved: Sequence[Original]) -> list[Original]:
-    """The conversation before any rewrite: stubs are whole, and the digest is its turns again."""
-    whole = dict(saved)
-    edited = {ref for ref, message in present if _edited(message)}
-    kept = {(ref, message.id) for ref, message in present}
-    folded = [(ref, m) for ref, m in saved if ref not in edited and (ref, m.id) not in kept]
-    entries: list[Original] = []
-    for ref, message in present:
-        if marks_of(message).get("role"):
-            entries, folded = entries + folded, []
-        else:
-            entries.append((ref, whole.get(ref, message) if _edited(message) else message))
-    return folded + entries
-
-
-def _sources(
-    entries: Sequence[Original], shown: Sequence[BaseMessage], asking: BaseMessage | None
-) -> Iterator[Source]:
-    """All but the question and earlier recalls, which would match best and say nothing new."""
-    in_view = set(map(id, shown))
-    # A stubbed result is saved before its call is, and some providers use a call's id again.
-    calls = {call.get("id"): call for _, m in reversed(entries) for call in calls_of(m)}
-    for ref, message in entries:
-        own = calls_of(message)
-        calls.update((call.get("id"), call) for call in own)
-        answered = [calls.get(vars(message)["tool_call_id"])] if message.type == "tool" else []
-        involved = [call for call in (*own, *answered) if call]
-        if involved and all(call.get("name") == RECALL for call in involved):
-            continue
-        if (text := text_of(message)) and (message is not asking or documents_in(message)):
-            asked = call_text(involved[0]) if answered and involved else ""
-            label = one_line(asked, 80 if asked.isascii() else 24)  # It must leave room for text.
-            yield Source(ref, role_of(message), text, label, id(message) in in_view)

@@ -9,15 +9,18 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 
+from langchain_context_budget.compaction.protection import Protection
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.compaction.toolset import Toolset
 from langchain_context_budget.compaction.view import View
 from langchain_context_budget.digest.sections import Digest, Sizes
 from langchain_context_budget.digest.summarizer import SummarizerRun
 from langchain_context_budget.flow import Flow
+from langchain_context_budget.messages.blocks import can_lead
 from langchain_context_budget.messages.history import History, key_of
+from langchain_context_budget.messages.marks import marks_of
+from langchain_context_budget.messages.outline import Outline, traits_of
 from langchain_context_budget.messages.splices import Splice
-from langchain_context_budget.messages.turns import Outline, traits_of
 from langchain_context_budget.metering.meter import Estimate
 from langchain_context_budget.metering.model import MeteredModel, Room
 from langchain_context_budget.metering.reading import PARTS, Reading
@@ -56,6 +59,26 @@ class Request:
         """What the policy needs to know of the tools."""
         return Toolset.of([*self.tools, *(self.kwargs.get("tools") or ())])
 
+    def given(self, messages: Sequence[BaseMessage]) -> Flow[list[BaseMessage]]:
+        """Each of these messages as the model would be given it. One that it would not is blank."""
+        if not self.as_given or not messages:
+            return [*messages]
+        named = [
+            m if m.id else m.model_copy(update={"id": f"unnamed-{at}"})
+            for at, m in enumerate(messages)
+        ]
+        given = {message.id: message for message in (yield from self.as_given(named))}
+        return [
+            given.get(m.id)
+            or m.model_copy(
+                update={
+                    "content": "",
+                    **dict.fromkeys(vars(m).keys() & {"tool_calls", "invalid_tool_calls"}, ()),
+                }
+            )
+            for m in named
+        ]
+
 
 class Draft:
     """A request under one view, metered.
@@ -64,12 +87,20 @@ class Draft:
     positions, so that a step can edit either kind.
     """
 
-    def __init__(self, request: Request, view: View, metered: MeteredModel, room: Room) -> None:
+    def __init__(
+        self,
+        request: Request,
+        view: View,
+        metered: MeteredModel,
+        room: Room,
+        protection: Protection | None = None,
+    ) -> None:
+        self._protection = protection
         self.request, self.view, self.metered, self.room = request, view, metered, room
         self.system = view.system(request.system)
         self.shown = request.history
         self.origins: Sequence[int | None] = range(len(self.shown))
-        if view.cut or view.edits:
+        if view.changes_history:
             messages, self.origins = view.arrange(request.history)
             self.shown = History.of(messages)
         self.messages = self.shown.messages
@@ -83,7 +114,40 @@ class Draft:
     @cached_property
     def outline(self) -> Outline:
         """Its turns and its protected messages."""
-        return Outline.of(self.shown)
+        protection = self.protection
+        named = {protection.task, *protection.kept, *protection.released}
+        place = {
+            origin: at
+            for at, origin in enumerate(self.origins)
+            if origin in named and origin is not None
+        }
+        kept, released = (
+            {place[n] for n in some if n in place}
+            for some in (protection.kept, protection.released)
+        )
+        return Outline(
+            self.shown,
+            None if protection.task is None else place.get(protection.task),
+            kept,
+            released,
+        )
+
+    @property
+    def protection(self) -> Protection:
+        """What the budget protects in it. The drafts that are made from it protect the same."""
+        if self._protection is None:
+            self._protection = Protection.of(
+                self.request.history, self.shown, self.origins, self.metered.budget
+            )
+        return self._protection
+
+    @cached_property
+    def digest(self) -> Digest:
+        """The digest that it shows, or an empty one."""
+        if self.outline.digest is None:
+            return Digest()
+        message = self.messages[self.outline.digest]
+        return Digest.parse(message.text, marks_of(message).get("state", ""))
 
     @property
     def tokens(self) -> int:
@@ -124,7 +188,13 @@ class Draft:
 
     def under(self, view: View) -> Draft:
         """The same request under another view."""
-        return Draft(self.request, view, self.metered, self.room)
+        return Draft(self.request, view, self.metered, self.room, self._protection)
+
+    def releasing(self, positions: Iterable[int]) -> Draft:
+        """This draft, with these messages no longer protected."""
+        origins = {origin for at in positions if (origin := self.origins[at]) is not None}
+        protection = replace(self.protection, released=self.protection.released | origins)
+        return Draft(self.request, self.view, self.metered, self.room, protection)
 
     def edited(self, splices: Mapping[int, Sequence[Splice]]) -> Draft:
         """This draft with more splices, which are given against its messages as they now stand."""
@@ -178,6 +248,7 @@ class Shed:
     touched: Sequence[int]
     documents: Mapping[str, str] = field(default_factory=dict)
     summarizer: SummarizerRun | None = None
+    notes: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def by(cls, draft: Draft, splices: Mapping[int, Sequence[Splice]]) -> Shed:
@@ -211,26 +282,33 @@ class Targets:
     digest: Sizes
 
 
-def folded(draft: Draft, start: int, text: str | None = None, weights: str = "") -> View:
+def folded(draft: Draft, start: int, digest: Digest | None = None) -> View:
     """The view in which a digest, by default an empty one, stands for all before `start`."""
     outline, history = draft.outline, draft.request.history
     kept = sorted(at for at in outline.staying if at < start)
     gone = [at for at in range(start) if at not in outline.ours]
-    replaces_digest = outline.ours and (text or start == len(draft.messages))
-    if len(gone) == len(kept) and not replaces_digest:
+    if len(gone) == len(kept) and not (outline.ours and (digest or start == len(draft.messages))):
         return draft.view
-    held = () if outline.latest in outline.fixed else outline.asking
     # A system message goes ahead of the rest, because few providers take one anywhere else.
-    kept.sort(key=lambda at: outline.roles[at] != "system")
+    kept.sort(key=lambda at: outline.roles[at] != "system" or not can_lead(draft.messages[at]))
     origins = [origin for origin in draft.origins[start:] if origin is not None]
-    names = {draft.name(at) for at in (*kept, *range(-len(draft.system), 0))}
-    names.update(history.chains[origin] for origin in origins)
+    later = {history.chains[origin] for origin in origins}
+    names = later | {draft.name(at) for at in (*kept, *range(-len(draft.system), 0))}
+    first = origins[0] if origins else len(history)
+    text, state = (digest or Digest()).render(draft.request.toolset.recall)
     return replace(
         draft.view,
-        cut=history.chains[(origins[0] if origins else len(history)) - 1],
-        head=[draft.name(at) for at in kept if at not in held],
-        held=[draft.name(at) for at in kept if at in held],
-        digest=text or Digest().render(recall=draft.request.toolset.recall)[0],
-        weights=weights,
+        cut=history.chains[first - 1],
+        head=[draft.name(at) for at in kept if at not in outline.held],
+        held=[draft.name(at) for at in kept if at in outline.held],
+        digest=text,
+        state=state,
         edits={name: splices for name, splices in draft.view.edits.items() if name in names},
+        dropped=[
+            name
+            for name in draft.view.dropped
+            if name in history and history.position(name) > first
+        ],
+        recalled={name: lines for name, lines in draft.view.recalled.items() if name in later},
+        bridge=None,
     )

@@ -7,23 +7,26 @@ from langgraph.graph import MessagesState
 
 from langchain_context_budget.digest.summarizer import SummarizerRun
 
-Reason = Literal["trigger", "limit", "overflow", "requested"]
+Reason = Literal["trigger", "limit", "overflow", "requested", "recall", "restored"]
 
 
 class Step(TypedDict):
     """What one shedding step did.
 
     Attributes:
-        step: One of `Budget.steps`, `digest` for a digest that had to shrink, or `reasoning` for
-            state that the other steps made stale.
+        step: One of `Budget.steps`; `excerpt` for an oversized message; `digest` for a digest that
+            had to shrink; `reasoning` for state that the other steps made stale; `recall` for
+            passages that were added; or `restore` for going back to the whole history.
         ids: The messages that it touched: each one's id, or its ref if it has none.
-        freed: The tokens that it saved.
+        freed: The tokens that it saved, or if negative, added.
+        refs: The refs of those messages as the model was given them, where the transcript is kept.
         documents: The ref and the name of each document that went.
     """
 
     step: str
     ids: list[str]
     freed: int
+    refs: NotRequired[list[str]]
     documents: NotRequired[dict[str, str]]
 
 
@@ -36,7 +39,8 @@ class Compaction(TypedDict):
         id: The same for the same compaction of the same thread, whichever worker makes it.
         time: ISO 8601, in UTC.
         reason: The prompt passed the `trigger` or the `limit`, the provider reported an
-            `overflow`, or it was `requested`.
+            `overflow`, or it was `requested`. Or nothing was shed: a message needed a `recall`, or
+            the whole history fits again and was `restored`.
         model: The model that it was made for.
         window: That model's window.
         limit: The room that the prompt had.
@@ -47,6 +51,7 @@ class Compaction(TypedDict):
         summarizer: How the summary was made, if turns were folded.
         view: How to rebuild the model's input from the transcript. `None` where the transcript
             was rewritten.
+        notes: The notes that it took out of the digest, by their keys.
         originals: What was shed, when the store would not take it.
     """
 
@@ -64,6 +69,7 @@ class Compaction(TypedDict):
     digest: str | None
     summarizer: SummarizerRun | None
     view: dict[str, Any] | None
+    notes: NotRequired[dict[str, str]]
     originals: NotRequired[str]
 
 
@@ -80,7 +86,7 @@ class BudgetState(MessagesState):
 
 def describe(record: Compaction) -> str:
     """One line that says what happened, and holds no conversation text."""
-    steps = ", ".join(f"{s['step']} {len(s['ids'])} (-{s['freed']:,})" for s in record["steps"])
+    steps = ", ".join(f"{s['step']} {len(s['ids'])} ({-s['freed']:+,})" for s in record["steps"])
     run = record["summarizer"]
     failure = f"; summarizer failed: {run['failure']}" if run and run["failure"] else ""
     return (

@@ -45,5 +45,5 @@ def _advice(draft: Draft) -> str:
 
 _PROTECTED = (
     "Tools, system messages, the task, the latest user message and pins are never shed: "
-    "shorten them, mark retrieved text with documents()"
+    'shorten them, mark retrieved text with documents(), set Budget(oversized="excerpt")'
 )

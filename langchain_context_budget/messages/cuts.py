@@ -54,6 +54,21 @@ def last_cut(text: str, at: int) -> int:
     return max(_places(_SAFE, text, start, at), default=0) or cut_before(text, at)
 
 
+def cut_near(text: str, at: int, reach: int) -> int:
+    """The best place within `reach` characters after `at`, or the text's end if that is so near."""
+    if at <= 0:
+        return 0
+    if at + reach >= len(text):
+        return len(text)
+    places = (next(_places([pattern], text, at, at + reach), 0) for pattern in _BOUNDARIES)
+    return next(filter(None, places), at)
+
+
+def sentence_ends(text: str) -> list[int]:
+    """Where each sentence or line of a text ends, the last one included."""
+    return sorted({*_places(_SAFE[1:3], text, 0, len(text)), len(text)})
+
+
 def _reach(kept: int) -> int:
     """How many characters to give up for a better boundary."""
     return min(max(kept // 2, _LEAST_REACH), _MOST_REACH)

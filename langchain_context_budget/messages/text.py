@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -11,11 +11,10 @@ from langchain_core.messages import BaseMessage
 from langchain_context_budget.messages.attachments import attachment_in, content_of, is_media
 from langchain_context_budget.messages.blocks import CALLS, REASONING, RESULTS
 from langchain_context_budget.messages.blocks import Path as Path
-from langchain_context_budget.messages.cuts import last_cut
+from langchain_context_budget.messages.cuts import last_cut, sentence_ends
 
 type Count = Callable[[str], int]
 
-_ENDS = 3_000
 _MOST_MISSES = 40
 _READABLE = frozendict(
     text=("text", "data", "content"),
@@ -27,7 +26,6 @@ _READABLE = frozendict(
 
 _JSON = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True)
 _WORD = re.compile(r"\S{1,2000}")
-_SENTENCE = re.compile(r"\S(?:[^\n.!?。！？]|[.!?](?=\S)){0,400}[.!?。！？]?")
 
 
 def text_of(message: BaseMessage) -> str:
@@ -113,16 +111,6 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else to_json(value)
 
 
-def ends(messages: Sequence[BaseMessage]) -> Sequence[BaseMessage]:
-    """The first and the last 3,000 messages, which is as many as a digest could draw on."""
-    return [*messages[:_ENDS], *messages[-_ENDS:]] if len(messages) > 2 * _ENDS else messages
-
-
-def sentences(text: str) -> Iterator[re.Match[str]]:
-    """The sentences and lines of a text. One that runs on is broken every 400 characters."""
-    return _SENTENCE.finditer(text)
-
-
 def one_line(text: str, length: int) -> str:
     """The start of a text on one line of at most `length` characters, with no value cut short."""
     line = " ".join(word[0] for word in islice(_WORD.finditer(text), length))
@@ -139,6 +127,23 @@ def head(text: str, tokens: int, count: Count) -> str:
     return text
 
 
+def whole_sentences(text: str, tokens: int, count: Count) -> str:
+    """The start of a text, within `tokens`, to the end of a sentence or failing that of a word."""
+    if len(text) <= tokens * 12 and count(text) <= tokens:
+        return text
+    length = len(head(text, tokens - 1, count))
+    if ends := [end for end in sentence_ends(text[: length + 2]) if end <= length]:
+        return text[: ends[-1]].rstrip()
+    return f"{start}…" if (start := text[: last_cut(text, length)].rstrip()) else ""
+
+
+def quoter(*tags: str) -> Callable[[str], str]:
+    """A function that makes text safe to put between these tags, whatever it imitates."""
+    pattern = re.compile(rf"<(?=\s{{0,8}}/?\s{{0,8}}(?:{'|'.join(tags)})\b)", re.IGNORECASE)
+    # Lone surrogates cannot be encoded, so they would fail in a client or a checkpoint.
+    return lambda text: pattern.sub("&lt;", text).encode(errors="replace").decode()
+
+
 def greedy[T](items: Iterable[T], cost: Callable[[T], int], tokens: int) -> Iterator[T]:
     """Each item that still fits `tokens`, in order. Counting stops once many have not."""
     misses = 0
@@ -148,10 +153,3 @@ def greedy[T](items: Iterable[T], cost: Callable[[T], int], tokens: int) -> Iter
             yield item
         elif (misses := misses + 1) > _MOST_MISSES:
             return
-
-
-def quoter(*tags: str) -> Callable[[str], str]:
-    """A function that makes text safe to put between these tags, whatever it imitates."""
-    pattern = re.compile(rf"<(?=\s{{0,8}}/?\s{{0,8}}(?:{'|'.join(tags)})\b)", re.IGNORECASE)
-    # Lone surrogates cannot be encoded, so they would fail in a client or a checkpoint.
-    return lambda text: pattern.sub("&lt;", text).encode(errors="replace").decode()

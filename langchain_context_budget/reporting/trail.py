@@ -4,8 +4,6 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from langchain_core.messages import HumanMessage
-
 from langchain_context_budget.digest.sections import Digest
 from langchain_context_budget.messages.marks import marks_of, ref_of
 from langchain_context_budget.reporting.events import Entry, Event
@@ -19,8 +17,7 @@ _PLACES = {
     VERBATIM: "a later message has it verbatim",
     "edited": "it is still in what is left of a stubbed or clipped message",
     "user_said": "the digest keeps it, in the user's own words",
-    "summary": "the digest keeps it, in the summary",
-    "exact_values": "the digest keeps it, among the exact values",
+    "summary": "the digest keeps it, in its notes",
     NOWHERE: "the model no longer sees it",
 }
 
@@ -33,7 +30,7 @@ class Move:
 
     Attributes:
         step: The step that took a message which held it, if one did.
-        place: `verbatim`, `edited`, `user_said`, `summary`, `exact_values` or `nowhere`.
+        place: `verbatim`, `edited`, `user_said`, `summary` or `nowhere`.
     """
 
     compaction: int
@@ -92,7 +89,7 @@ def trail(text: str, entries: Sequence[Entry], events: Sequence[Event]) -> Trail
     if not text.split():
         raise ValueError("Give the text to look for.")
     holds = re.compile(r"\s+".join(map(re.escape, text.split())), re.IGNORECASE).search
-    holders = [e for e in entries if e.role not in ("digest", "bridge") and holds(e.text)]
+    holders = [e for e in entries if e.role not in ("digest", "bridge", "recall") and holds(e.text)]
     whole, place = set(map(id, holders)), VERBATIM
     moves: list[Move] = []
     for event in events:
@@ -124,11 +121,10 @@ def _place(event: Event, holds: Holds, untouched: bool) -> str:
     edited = ["ref" in marks_of(message) for message in holders if message]
     if not all(edited) or (event.stayed is None and untouched):
         return VERBATIM
-    digest = Digest.parse(HumanMessage(event.record["digest"] or ""))
+    digest = Digest.parse(event.record["digest"] or "")
     places = {
         "edited": bool(edited),
-        "user_said": any(map(holds, digest.said)),
-        "summary": holds(digest.summary),
-        "exact_values": any(holds(f"{value.label} {value.text}") for value in digest.index or ()),
+        "user_said": any(holds(quote.text) for quote in digest.said),
+        "summary": holds(" ".join([digest.text, digest.now, *digest.names])),
     }
     return next((place for place, there in places.items() if there), NOWHERE)

@@ -24,7 +24,7 @@ from langchain_context_budget.storage import checkpoints
 from langchain_context_budget.storage.formats import FORMAT, check_format
 from langchain_context_budget.storage.memory import Memory
 
-Kind = Literal["summaries", "notes", "jobs", "records", "originals", "leases"]
+Kind = Literal["summaries", "notes", "jobs", "records", "originals"]
 
 logger = logging.getLogger("langchain_context_budget")
 

@@ -74,7 +74,7 @@ def test_the_guarantees_hold_on_every_call(entry, seed):
     folded = {
         id for r in thread.records for s in r["steps"] if s["step"] == "turns" for id in s["ids"]
     }
-    turns = "".join(re.sub("<task>.*</task>", "", p, flags=re.DOTALL) for p in thread.summarizer)
+    turns = "".join(prompt.partition("<turns>")[2] for prompt in thread.summarizer)
     read = Counter(re.findall(r"mark\d+z", turns))
     assert folded
     assert max(read.values()) == 1

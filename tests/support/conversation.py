@@ -4,6 +4,7 @@ import asyncio
 import copy
 import json
 import random
+import re
 from itertools import count, pairwise
 
 from langchain.agents import create_agent
@@ -61,6 +62,12 @@ def digests(messages):
     return [message for message in messages if message.text.startswith("<digest>")]
 
 
+def part(sent, tag):
+    """Each section of the digest that has this tag."""
+    (digest,) = digests(sent)
+    return re.findall(f"<{tag}>\n(.*?)\n</{tag}>", digest.text, re.DOTALL)
+
+
 def steps(record):
     return [step["step"] for step in record["steps"]]
 
@@ -84,10 +91,14 @@ def graph_with(node, answer, state=BudgetState, **options):
 
 
 class Thread:
-    """A conversation whose assistant turns are given, with a model call after each `send`."""
+    """A conversation whose assistant turns are given, with a model call after each `send`.
+
+    With `unprotected=True`, the test itself says which messages must stay.
+    """
 
     def __init__(self, entry, window=3_000, *, summarizer=None, tools=(), sync=True, **settings):
         self.model = ScriptedChatModel(window=window, max_tokens=settings.pop("max_tokens", 100))
+        self._unprotected = settings.pop("unprotected", False)
         self.summarizer = Prompts() if summarizer is None else summarizer
         self.transcript, self.records, self.state = [], [], {"messages": []}
         self.entry, self.sync, self._previous = entry, sync, []
@@ -145,7 +156,7 @@ class Thread:
         shown = {message.id: message for message in sent}
         users = [m for m in self.transcript if m.type == "human"]
         protected = [m for m in self.transcript if m.type == "system" or _pinned(m)]
-        for message in (*protected, *users[:1], *users[-1:]):
+        for message in () if self._unprotected else (*protected, *users[:1], *users[-1:]):
             if isinstance(message.content, str) and "<document" not in message.content:
                 assert _wire(shown[message.id]) == _wire(message)
         recorded = {id for record in self.records for s in record["steps"] for id in s["ids"]}

@@ -1,152 +1,217 @@
 """Fold old turns into the digest."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
 
 from langchain_core.messages import BaseMessage
 
 from langchain_context_budget.compaction.draft import Draft, Shed, Targets, folded
-from langchain_context_budget.compaction.records import Reason
-from langchain_context_budget.digest.sections import Digest
-from langchain_context_budget.digest.summaries import Summaries
-from langchain_context_budget.digest.summarizer import Brief, Summary
+from langchain_context_budget.compaction.earlier import Earlier
+from langchain_context_budget.digest.backlog import Backlog, Numbered
+from langchain_context_budget.digest.jobs import Written
+from langchain_context_budget.digest.prompts import Reply
+from langchain_context_budget.digest.sections import Sizes
+from langchain_context_budget.digest.summarizer import run_of
+from langchain_context_budget.digest.writer import Cached
 from langchain_context_budget.flow import Flow
-from langchain_context_budget.messages.history import key_of
-from langchain_context_budget.messages.marks import id_of, marks_of
-from langchain_context_budget.messages.turns import user_words
+from langchain_context_budget.messages.marks import id_of, marks_of, ref_of
+from langchain_context_budget.messages.text import whole_sentences
+from langchain_context_budget.messages.turns import role_of, user_words, voice_of
 from langchain_context_budget.storage.originals import restore
 
-_TASK_CHARACTERS = 500
+_STAYING_TOKENS = 300
+"""How much the summarizer reads of a message that stays in view for good."""
 
 
-class Postponed(Exception):
-    """The summary is being written in the background, and the request fits meanwhile."""
+@dataclass(frozen=True)
+class Fold:
+    """The messages of a draft that could fold: those after its digest, and before `deepest`.
 
+    The summarizer reads each once, in its place, even one that stays in view for now. So its notes
+    show what was asked before they show what was done.
 
-def fold_turns(
-    draft: Draft,
-    targets: Targets,
-    *,
-    start: int,
-    summaries: Summaries,
-    reason: Reason,
-    focus: str | None,
-) -> Flow[Shed | None]:
-    """Fold the turns before `start`."""
-    outline, request = draft.outline, draft.request
-    read = [at for at in range(start) if at not in outline.staying and at not in outline.ours]
-    background = draft.metered.budget.background and not summaries.summarizer.free
-    if background:
-        # If the user speaks again before the summary is applied, what is now their latest message
-        # folds too. A summary that had skipped it would be wasted.
-        read = sorted({*read, *(at for at in outline.asking if at < start)} - outline.fixed)
-    originals = yield from restore(
-        request.storage, request.records, [draft.original(at) for at in read]
-    )
-    fold = _Fold(draft, targets, _digest_in(draft.messages[:start]), read, originals, start)
-    brief = fold.brief(focus)
-    keys = summaries.keys(brief, [*map(key_of, originals)])
-    if shed := (yield from _deeper(fold, summaries, brief, keys)):
-        return shed
-    if background and reason != "requested":
-        if reason != "trigger":
-            yield from summaries.wait(request.storage, keys)
-        ready = yield from summaries.longest(request.storage, keys)
-        if ready and fold.ends_well(ready[0]) and (shed := fold.shed(*ready)).draft.fits:
-            return shed
-        if reason == "trigger":
-            summaries.start(request.storage, request.config, brief, keys)
-            raise Postponed
-    return fold.shed(
-        len(read), (yield from summaries.get(request.storage, request.config, brief, keys))
-    )
+    Attributes:
+        focus: What the notes should keep above all.
+    """
+
+    draft: Draft
+    sizes: Sizes
+    deepest: int
+    focus: str | None = None
+
+    @cached_property
+    def positions(self) -> list[int]:
+        """Where the backlog's messages stand in the draft."""
+        draft, outline = self.draft, self.draft.outline
+        first = 0 if outline.digest is None else outline.digest + 1
+        new = [at for at in range(first, self.deepest) if at not in outline.ours]
+        held = draft.digest.held
+        new = new[len(held) :] if [*map(self._ref, new[: len(held)])] == [*held] else new
+        return [*(at for at in range(first) if voice_of(draft.messages[at]) == "summary"), *new]
+
+    @cached_property
+    def backlog(self) -> Backlog:
+        """Those messages, for the summarizer."""
+        draft, outline, budget = self.draft, self.draft.outline, self.draft.metered.budget
+        wishes = [budget.summary_prompt, self.focus and f"Above all, keep this: {self.focus}"]
+        return Backlog(
+            digest=draft.digest,
+            refs=[*map(self._ref, self.positions)],
+            turns=_turns([draft.messages[at] for at in self.positions], draft.digest.turns),
+            staying={
+                n
+                for n, at in enumerate(self.positions)
+                if at in outline.staying and at not in outline.held
+            },
+            task="" if outline.task is None else self._ref(outline.task),
+            instructions="".join(f"{wish}\n" for wish in wishes if wish),
+            sizes=self.sizes,
+            count=draft.metered.meter.count,
+            read=self._read,
+            reread=self._reread,
+            context=self._context,
+        )
+
+    def count(self, start: int) -> int:
+        """How many of the backlog's messages stand before this position."""
+        return bisect_left(self.positions, start)
+
+    def start(self, count: int) -> int:
+        """Where the turn after so many of the backlog's messages starts."""
+        at = self.positions[count] if count < len(self.positions) else self.deepest
+        return next(
+            (
+                turn.start
+                for turn in self.draft.outline.turns
+                if at in turn and self.positions[count - 1] not in turn
+            ),
+            at,
+        )
+
+    def cached(self, sent: Draft, start: int) -> Flow[Cached | None]:
+        """The conversation up to `start` as it was last sent, which was as `sent` shows it."""
+        request = sent.request
+        if len(sent.messages) != len(self.draft.messages):
+            sent = self.draft
+        tokens = sent.tokens + sent.estimate.margin - sent.cost(range(start, len(sent.messages)))
+        if tokens > sent.room.limits.window or sent.room.bulk(sent.estimate) > 1:
+            return None
+        messages = [*sent.messages[:start]]
+        messages = (yield from request.as_given(messages)) if request.as_given else messages
+        edited = [
+            n
+            for n, at in enumerate(self.positions)
+            if at < start and "ref" in marks_of(sent.messages[at])
+        ]
+        edited = [n for n in edited if role_of(sent.messages[self.positions[n]]) != "assistant"]
+        tools = request.tools or request.kwargs.get("tools") or ()
+        return Cached(
+            [*request.preamble, *sent.system, *messages], tools, request.kwargs, tokens, edited
+        )
+
+    def shed(self, written: Written, start: int, summarizer: str) -> Flow[Shed]:
+        """The outcome of folding all before `start`, with these notes on it."""
+        draft, outline, count = self.draft, self.draft.outline, self.backlog.count
+        messages = yield from self._read(written.end)
+        parts = [*written.parts, *(written.revised or ())]
+        digest = self.backlog.folded(messages, written.parts, written.revised or ())
+        digest = replace(digest, held=[self._ref(at) for at in sorted(outline.held) if at < start])
+        going = [at for at in range(start) if at not in outline.staying and at not in outline.ours]
+        missed = {
+            self.positions[n]
+            for part in written.parts
+            if part.failure
+            for n in range(part.start, part.end)
+        }
+        # These were edited in the transcript, and their originals could not be had.
+        missed |= {
+            at for at, (_, m) in zip(self.positions, messages, strict=False) if "ref" in marks_of(m)
+        }
+        answers = [answer for part in parts for answer in part.answers]
+        run = run_of(
+            summarizer,
+            answers,
+            reused=any(part.reused for part in parts),
+            trimmed=any(
+                [r.notes for r in p.replies(count)]
+                != [Reply.of(a.text).notes for a in p.answers if a.text]
+                for p in parts
+            ),
+            unread=[id_of(draft.original(at)) for at in going if at in missed],
+        )
+        view = replace(
+            folded(draft, start, digest),
+            saved=draft.view.saved + max(draft.cost(going) - self.sizes.total, 0),
+        )
+        return Shed(draft.under(view), going, summarizer=run, notes=digest.hiding)
+
+    def _ref(self, at: int) -> str:
+        return ref_of(self.draft.messages[at], self.draft.shown.keys[at])
+
+    def _context(self) -> Flow[tuple[str, str]]:
+        draft, outline = self.draft, self.draft.outline
+        asked = (
+            at for at in reversed(range(min(self.positions, default=0))) if outline.is_users(at)
+        )
+        places = [outline.task, next(asked, None)]
+        given = yield from draft.request.given(
+            [draft.original(at) for at in places if at is not None]
+        )
+        words = iter(user_words(message)[:4_000] for message in given)
+        task, request = ("" if at is None else next(words) for at in places)
+        return task, request
+
+    def _read(self, count: int) -> Flow[Numbered]:
+        draft, request = self.draft, self.draft.request
+        messages = yield from restore(
+            request.storage, request.records, [draft.original(at) for at in self.positions[:count]]
+        )
+        messages = yield from request.given(messages)
+        for n in self.backlog.staying:
+            if n < count and isinstance(text := messages[n].content, str):
+                start = whole_sentences(text, _STAYING_TOKENS, draft.metered.meter.count)
+                messages[n] = messages[n].model_copy(
+                    update={"content": start + " […]" * (start != text)}
+                )
+        return [*zip(self.backlog.turns, messages, strict=False)]
+
+    def _reread(self, unread: tuple[str, int, int]) -> Flow[Numbered]:
+        (ref, count, turn), request = unread, self.draft.request
+        said = (yield from Earlier.of(request.storage, request.records, request.history)).said
+        said = [one for one in said if not marks_of(one.message).get("role")]
+        turns = _turns([one.message for one in said], 0)
+        # Equal messages have equal refs, so the turn tells which one it is.
+        starts = sorted(
+            (at for at, one in enumerate(said) if one.ref == ref),
+            key=lambda at: abs(turns[at] - turn),
+        )
+        messages = yield from request.given(
+            [one.message for at in starts[:1] for one in said[at : at + count]]
+        )
+        return [*zip(_turns(messages, turn - 1), messages, strict=True)]
 
 
 def shrink_digest(draft: Draft, targets: Targets) -> Shed | None:
     """Halve the digest until the request fits. All else has been tried, and the window is tiny."""
-    if draft.fits or not draft.outline.ours:
+    if draft.fits or (at := draft.outline.digest) is None:
         return None
-    digest, sizes = _digest_in(draft.messages), targets.digest
-    while not draft.fits and sizes.total:
+    digest, sizes, smaller = draft.digest, targets.digest, draft
+    while not smaller.fits and sizes.total:
         sizes = sizes.within(sizes.total // 2)
-        smaller = digest.extended(digest.summary, [], [], sizes, draft.metered.meter.count)
-        text, weights = smaller.render(recall=draft.request.toolset.recall)
-        view = replace(draft.view, digest=text, weights=weights)
+        digest = digest.within(sizes, draft.metered.meter.count)
+        text, state = digest.render(draft.request.toolset.recall)
+        view = replace(draft.view, digest=text, state=state)
         if not view.cut:  # The digest is in the transcript, where an earlier rewrite put it.
-            view = folded(draft, max(draft.outline.ours) + 1, text, weights)
-        draft = draft.under(view)
-    return Shed(draft, [])
+            view = folded(draft, at + 1, digest)
+        smaller = draft.under(view)
+    return Shed(smaller, [], notes=digest.hiding)
 
 
-def _digest_in(messages: Sequence[BaseMessage]) -> Digest:
-    digests = [message for message in messages if marks_of(message).get("role") == "digest"]
-    return Digest.parse(digests[-1]) if digests else Digest()
-
-
-@dataclass(frozen=True)
-class _Fold:
-    """A fold up to `start`, whose summarizer reads the `originals` of the positions in `read`.
-
-    A summary that was begun some turns ago covers only the first of those, and folds only them.
-    """
-
-    draft: Draft
-    targets: Targets
-    earlier: Digest
-    read: Sequence[int]
-    originals: Sequence[BaseMessage]
-    start: int
-
-    def brief(self, focus: str | None) -> Brief:
-        draft, at = self.draft, self.draft.outline.task
-        task = "" if at is None else user_words(draft.messages[at])[:_TASK_CHARACTERS]
-        tokens, count = self.targets.digest.summary, draft.metered.meter.count
-        return Brief(self.originals, self.earlier.summary, task, focus, tokens, count)
-
-    def ends_well(self, covered: int) -> bool:
-        """Whether that many messages end with a turn, and past any older digest."""
-        outline, end = self.draft.outline, self._end(covered)
-        return outline.roles[end] in ("user", "assistant") and end > max(outline.ours, default=-1)
-
-    def shed(self, covered: int, summary: Summary) -> Shed:
-        draft, staying, end = self.draft, self.draft.outline.staying, self._end(covered)
-        pairs = zip(self.read[:covered], self.originals, strict=False)
-        gone = {at: message for at, message in pairs if at not in staying}
-        visible = [*draft.request.preamble, *draft.system, *draft.messages[end:]]
-        visible += [draft.messages[at] for at in staying if at < end]
-        sizes, count = self.targets.digest, draft.metered.meter.count
-        digest = self.earlier.extended(summary.text, [*gone.values()], visible, sizes, count)
-        view = folded(draft, end, *digest.render(recall=draft.request.toolset.recall))
-        # These were edited in the transcript, and their originals could not be had.
-        stubs = [id_of(message) for message in gone.values() if "ref" in marks_of(message)]
-        run = summary.run.copy()
-        run["unread"] = [*dict.fromkeys(run["unread"] + stubs)]
-        return Shed(draft.under(view), [*gone], summarizer=run)
-
-    def _end(self, covered: int) -> int:
-        return self.start if covered == len(self.read) else self.read[covered]
-
-
-def _deeper(
-    fold: _Fold, summaries: Summaries, brief: Brief, keys: Sequence[str]
-) -> Flow[Shed | None]:
-    """A fold that goes further than this one, if its summary has been paid for already.
-
-    Workers calibrate apart, so one that resumes a run may cut earlier than the one that died.
-    """
-    draft, outline = fold.draft, fold.draft.outline
-    newest = outline.turns[-1].start
-    more = [at for at in range(fold.start, newest) if at not in outline.staying]
-    if not more or summaries.summarizer.free:
-        return None
-    extra = yield from restore(
-        draft.request.storage, draft.request.records, [draft.original(at) for at in more]
-    )
-    wide = replace(
-        fold, read=[*fold.read, *more], originals=[*fold.originals, *extra], start=newest
-    )
-    further = summaries.keys(brief, [*map(key_of, wide.originals)])[len(keys) :]
-    if not (ready := (yield from summaries.longest(draft.request.storage, further))):
-        return None
-    covered = len(keys) + ready[0]
-    return wide.shed(covered, ready[1]) if wide.ends_well(covered) else None
+def _turns(messages: Sequence[BaseMessage], before: int) -> list[int]:
+    """The number of each message's turn, counting on from so many."""
+    return [*accumulate((role_of(m) in ("user", "assistant") for m in messages), initial=before)][
+        1:
+    ]

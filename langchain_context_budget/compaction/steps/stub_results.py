@@ -106,7 +106,9 @@ def _stubbed(draft: Draft, result: _Result) -> list[Splice]:
         more = " and more" if len(labels) > _MOST_NAMES else ""
         parts.append(f"It held: {', '.join(labels[:_MOST_NAMES])}{more}.")
     if recall:
-        parts.append(f"Use recall to read {'its text only' if media else 'it'}.")
+        parts.append(
+            f"Use {draft.request.toolset.recall} to read {'its text only' if media else 'it'}."
+        )
     if result.again and (media or not recall):
         parts.append(result.again)
     # A block that wraps the result decides the type of the item that is sent, and so must stay.

@@ -1,0 +1,166 @@
+"""Gather a thread's earlier conversation for recall, from its transcript and from storage."""
+
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, compress, islice
+from typing import Any, NamedTuple
+
+from cachetools import LRUCache
+from langchain_core.messages import BaseMessage
+
+from langchain_context_budget.compaction.records import Compaction
+from langchain_context_budget.flow import Flow
+from langchain_context_budget.messages.history import History
+from langchain_context_budget.messages.marks import marks_of, ref_of
+from langchain_context_budget.messages.text import calls_of
+from langchain_context_budget.recall.sources import Source, notes_in, sources_of
+from langchain_context_budget.storage import originals
+from langchain_context_budget.storage.entries import ThreadStorage, on_forget
+
+_CACHED_CHARACTERS = 64 * 2**20
+
+
+class Said(NamedTuple):
+    """A message as it first stood, and the sources in it."""
+
+    ref: str
+    message: BaseMessage
+    sources: tuple[Source, ...]
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """A whole conversation, in order, with stubs whole and the digest its turns again.
+
+    Attributes:
+        saved: The refs of the messages that came from storage.
+        complete: Whether storage had all that a rewrite took out of the transcript.
+    """
+
+    said: list[Said]
+    saved: set[str]
+    complete: bool
+
+    @classmethod
+    def of(
+        cls, storage: ThreadStorage, records: Sequence[Compaction], history: History
+    ) -> Flow[Earlier]:
+        """Put it together. What has been read from storage once is kept, within bounds."""
+        present = history.derive(Said, lambda _, first: _said(history, first))
+        rewrites = [
+            record
+            for record in records
+            if record["view"] is None and any(step["ids"] for step in record["steps"])
+        ]
+        needed = [
+            *(record["id"] for record in rewrites),
+            *originals.saved_in(compress(history.messages, history.column(marks_of))),
+        ]
+        # Beside a transcript that is kept, only documents are saved, which it may not hold.
+        others = [
+            r["id"] for r in records if r["view"] and any("documents" in s for s in r["steps"])
+        ]
+        found = yield from _saved(storage, [*dict.fromkeys([*needed, *others])], records, history)
+        if not found:
+            return cls(present, set(), not needed)
+        saved = [*chain.from_iterable(found.values())]
+        by_ref = {one.ref: one for one in saved}
+        by_id = by_ref | {one.message.id: one for one in saved if one.message.id}
+        ids = (
+            id
+            for record in rewrites
+            for step in record["steps"]
+            if step["step"] not in _EDITS
+            for id in step["ids"]
+        )
+        folded = [*filter(None, map(by_id.get, ids))]
+        placed = {one.ref for one in chain(folded, present)}
+        folded = [*(one for one in saved if one.ref not in placed), *folded]
+        at = next(
+            (at for at, one in enumerate(present) if marks_of(one.message).get("role") == "digest"),
+            0,
+        )
+        whole = [
+            by_ref.get(one.ref, one) if "ref" in marks_of(one.message) else one for one in present
+        ]
+        return cls([*whole[:at], *folded, *whole[at:]], {*by_ref}, {*needed} <= found.keys())
+
+    @cached_property
+    def sources(self) -> list[Source]:
+        """All that can be recalled of it."""
+        return [*chain.from_iterable([one.sources for one in self.said])]
+
+
+_EDITS = ("media", "tool_results", "documents", "clip", "excerpt", "reasoning")
+
+
+def hidden_notes(
+    storage: ThreadStorage, records: Iterable[Compaction], keys: Sequence[str]
+) -> Flow[list[Source]]:
+    """The notes that a digest no longer shows, as they were first written."""
+    found = _cached(storage, keys)
+    if missing := [key for key in keys if key not in found]:
+        inline = {key: text for record in records for key, text in record.get("notes", {}).items()}
+        texts = inline | (
+            yield from storage.get("notes", [key for key in missing if key not in inline])
+        )
+        for key in filter(texts.__contains__, missing):
+            found[key] = _keep(storage, key, notes_in(texts[key]), len(texts[key]))
+    return [*chain.from_iterable(found.get(key, ()) for key in keys)]
+
+
+def _said(history: History, first: int) -> Iterator[Said]:
+    start = next((at for at in range(first, -1, -1) if history.messages[at].type != "tool"), 0)
+    messages = history.messages[start:]
+    pairs = [*zip(map(ref_of, messages, history.keys[start:]), messages, strict=True)]
+    said = (Said(*pair, sources) for pair, sources in zip(pairs, sources_of(pairs), strict=True))
+    return islice(said, first - start, None)
+
+
+def _saved(
+    storage: ThreadStorage, ids: Sequence[str], records: Sequence[Compaction], history: History
+) -> Flow[dict[str, list[Said]]]:
+    found = _cached(storage, ids)
+    if missing := [id for id in ids if id not in found]:
+        loaded = yield from originals.load(storage, missing, records)
+        messages = (
+            chain(history.messages, (m for entries in loaded.values() for _, m in entries))
+            if loaded
+            else ()
+        )
+        calls = {call.get("id"): call for message in messages for call in calls_of(message)}
+        for id, entries in loaded.items():
+            said = [
+                Said(*pair, found)
+                for pair, found in zip(entries, sources_of(entries, calls), strict=True)
+            ]
+            size = sum(len(str(message.content)) + 2_000 for _, message in entries)
+            found[id] = _keep(storage, id, said, size)
+    return {id: found[id] for id in ids if id in found}
+
+
+_cache: LRUCache[tuple[str, str], tuple[list[Any], int]] = LRUCache(
+    _CACHED_CHARACTERS, lambda entry: entry[1] + 200
+)
+_lock = threading.Lock()
+
+
+def _cached(storage: ThreadStorage, keys: Iterable[str]) -> dict[str, list[Any]]:
+    with _lock:
+        return {key: entry[0] for key in keys if (entry := _cache.get((storage.thread, key)))}
+
+
+def _keep[T](storage: ThreadStorage, key: str, items: list[T], size: int) -> list[T]:
+    with _lock, suppress(ValueError):  # Larger than the whole cache.
+        _cache[storage.thread, key] = items, size
+    return items
+
+
+@on_forget
+def _forget(thread: str) -> None:
+    with _lock:
+        for key in [key for key in _cache if key[0] == thread]:
+            del _cache[key]

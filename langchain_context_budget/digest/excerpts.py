@@ -1,0 +1,201 @@
+"""Quote a conversation without a model: whole messages or their openings, in order, by speaker.
+
+Code cannot tell what a sentence means, so it only chooses among quotations, and alters none. The
+patterns here decide what is quoted first, and never what it is taken to be. A user's statement is
+quoted only together with their later ones that may change it.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
+
+from langchain_core.messages import BaseMessage
+
+from langchain_context_budget.messages.cuts import sentence_ends
+from langchain_context_budget.messages.outcomes import is_persons_answer, outcome_of
+from langchain_context_budget.messages.quoting import quoted
+from langchain_context_budget.messages.text import (
+    Count,
+    calls_of,
+    content_text,
+    short_call_text,
+)
+from langchain_context_budget.messages.turns import role_of, speaker_of, user_words
+
+_WHOLE = 280
+_SCANNED = 4_000
+_MOST_CANDIDATES = 4_000
+_MOST_MISSES = 60
+_RARE = 3
+_GAP = " […]"
+
+_RULE = re.compile(
+    r"\b(?:never|always|from (?:now|here) on|going forward|at all times|under no|must|do not|rules?"
+    r"|prefer|allergic|call me|nunca|siempre|sempre|jamais|toujours"
+    r"|nie(?:mals)?|immer|никогда|всегда)\b"
+    r"|(?:^|[.!,:;] |please )(?:don['’]t|stop|avoid|only)\b"
+    r"|不要|不准|不许|不得|禁止|永远|始终|一律|务必|必须|记住|总是|过敏|必ず|絶対|いつも|항상|절대",
+    re.IGNORECASE,
+)
+_CHANGE = re.compile(
+    r"\b(?:actually|instead|rather|better|no longer|any ?more|after all|on second thought"
+    r"|from now on|(?:forget|ignore|scratch|cancel) (?:that|what|the|my)|never ?mind|correction"
+    r"|chang(?:ed?|ing)|moved|switch|doch|lieber|besser|stattdessen|nicht mehr"
+    r"|ab (?:jetzt|sofort)|vergiss|umgezogen|mejor|ya no|en realidad"
+    r"|plutôt|finalement|désormais|лучше|больше не)\b"
+    r"|改|还是|不再|其实|从现在|今后|やっぱり|やはり|方が|ほうが|今後|これから|変更|引っ越",
+    re.IGNORECASE,
+)
+_PASTE = re.compile(r"[:：]\s|\n|(?<!\w)[\"'“„«「>]")
+_ACTION = re.compile(r"(?i)write|edit|creat|updat|modif|delet|cancel|send|book|replace|insert|pay")
+_WORD = re.compile(r"(?=([\u0e00-\u0e7f\u3040-\u9fff]{2}))|\b([^\W\d_\u3040-\u9fff]{3,})")
+_HEADING = re.compile(r"^\[turn (\d+), ([^\]\n]*)\] ", re.MULTILINE)
+
+PERSON = "tool call"
+"""The speaker of a call that a person answered or rejected."""
+
+
+class Quote(NamedTuple):
+    """Words as they were said, already escaped. Turn 0 is a turn that is not known."""
+
+    turn: int
+    speaker: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"[turn {self.turn}, {self.speaker}] {self.text}"
+
+
+def quotes_in(text: str) -> list[Quote]:
+    """The quotes whose lines make up a text."""
+    parts = _HEADING.split(text)[1:]
+    return [
+        Quote(int(turn), who, said.rstrip("\n"))
+        for turn, who, said in zip(*[iter(parts)] * 3, strict=True)
+    ]
+
+
+def candidates(turns: Sequence[tuple[int, BaseMessage]]) -> list[Quote]:
+    """What could be quoted of these messages, which are given with their turns' numbers."""
+    if len(turns) > _MOST_CANDIDATES:
+        turns = [*turns[: _MOST_CANDIDATES // 2], *turns[-_MOST_CANDIDATES // 2 :]]
+    return [*_candidates(turns)]
+
+
+def is_users(quote: Quote) -> bool:
+    """Whether a quote is the user's own words, and not mostly something that they pasted."""
+    pasted = len(quote.text) > _WHOLE // 2 and _PASTE.search(quote.text)
+    return quote.speaker == PERSON or (_is_persons(quote) and not pasted)
+
+
+def choose(quotes: Sequence[Quote], tokens: int, count: Count) -> list[Quote]:
+    """The quotes that say most for their size, in order, within `tokens`."""
+    quotes = sorted({(q.speaker, q.text): q for q in quotes}.values(), key=lambda quote: quote.turn)
+    words = [{a or b for a, b in _WORD.findall(quote.text.lower())} for quote in quotes]
+    holders = Counter(word for found in words for word in found)
+    needs = _needs(quotes, words)
+    cost = cache(lambda at: count(str(quotes[at])) + 1)
+
+    def worth(at: int) -> float:
+        novelty = sum(1 / holders[word] for word in words[at]) + 0.1
+        return float(_weight(quotes[at]) * novelty / (len(quotes[at].text.encode()) + 40) ** 0.75)
+
+    chosen: set[int] = set()
+    misses = 0
+    for at in sorted(range(len(quotes)), key=lambda at: (worth(at), at), reverse=True):
+        group, waiting, size = set(), [at], 0
+        while waiting and size <= tokens:
+            if (one := waiting.pop()) not in chosen and one not in group:
+                group.add(one)
+                size += cost(one)
+                waiting += needs[one]
+        if size <= tokens:
+            chosen |= group
+            tokens -= size
+        elif (misses := misses + 1) > _MOST_MISSES:
+            break
+    return [quotes[at] for at in sorted(chosen)]
+
+
+def _candidates(turns: Sequence[tuple[int, BaseMessage]]) -> Iterator[Quote]:
+    calls = {}
+    for turn, message in turns:
+        role, text = role_of(message), user_words(message)
+        if role == "assistant":
+            text = content_text(message.content)
+            calls = {call.get("id"): call for call in calls_of(message)}
+        elif call := calls.get(vars(message).get("tool_call_id")):
+            outcome = outcome_of(call, message) or "result not shown"
+            speaker = PERSON if is_persons_answer(call, message) else "assistant's call"
+            yield Quote(turn, speaker, quoted(f"{short_call_text(call, 160)} -> {outcome}"))
+        elif role == "user" and not isinstance(message.content, str) and not text:
+            text = content_text(message.content)  # The names of its files.
+        if text := _opening(text.strip(), own=role == "user"):
+            speaker = speaker_of(message) if role != "tool" else "user"
+            yield Quote(turn, speaker, quoted(text))
+
+
+def _opening(text: str, *, own: bool) -> str:
+    """A short text whole. Of a long one the first sentences, and a user's rules and corrections.
+
+    Those are taken only from ahead of anything that may open pasted text.
+    """
+    length = (
+        _WHOLE
+        if text.isascii()
+        else _WHOLE * len(text[:_WHOLE]) // len(text[:_WHOLE].encode(errors="replace"))
+    )
+    if len(text) <= length:
+        return text
+    paste = _PASTE.search(text, 20, _SCANNED) if own else None
+    ends = [end for end in sentence_ends(text[:_SCANNED]) if end < _SCANNED]
+    ends = [end for end in ends if not paste or end <= paste.end()]
+    first = max((end for end in ends if end <= length), default=0)
+    later = [
+        text[a:b].strip() for a, b in pairwise([0, *ends]) if own and a >= first and b - a <= length
+    ]
+    parts = [
+        text[:first].strip(),
+        *(said for said in later if _RULE.search(said) or _CHANGE.search(said)),
+    ]
+    return f"{f'{_GAP} '.join(parts[:4])}{_GAP}".strip() if any(parts) else ""
+
+
+def _needs(quotes: Sequence[Quote], words: Sequence[set[str]]) -> list[list[int]]:
+    """For each quote, the later ones without which it could mislead.
+
+    A person's statement needs the reply to it, their next correction, and their next statement with
+    each of its rare words. Each of those needs its own in turn.
+    """
+    spoken = Counter(
+        w for quote, found in zip(quotes, words, strict=True) if _is_persons(quote) for w in found
+    )
+    needs: list[list[int]] = [[] for _ in quotes]
+    later: dict[str, list[int]] = defaultdict(list)
+    correction: list[int] = []
+    for at, quote in reversed([*enumerate(quotes)]):
+        if not _is_persons(quote):
+            continue
+        replies = [n for n in range(at + 1, len(quotes))[:1] if quotes[n].turn == quote.turn + 1]
+        rare = [word for word in words[at] if spoken[word] <= _RARE]
+        needs[at] = [*replies, *correction, *(n for word in rare for n in later[word])]
+        later.update((word, [at]) for word in rare)
+        if _CHANGE.search(quote.text):
+            correction = [at]
+    return needs
+
+
+def _is_persons(quote: Quote) -> bool:
+    return quote.speaker == "user" or quote.speaker.startswith("participant")
+
+
+def _weight(quote: Quote) -> float:
+    if quote.speaker == PERSON:
+        return 8
+    if is_users(quote):
+        return 5 if _RULE.search(quote.text) or _CHANGE.search(quote.text) else 1.5
+    acted = quote.speaker == "assistant's call" and _ACTION.search(quote.text.partition("(")[0])
+    return 3 if acted else 1
