@@ -14,7 +14,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp
 
 from langchain_context_budget.adapters.callbacks import Watcher
-from langchain_context_budget.adapters.listeners import Listener, announce
+from langchain_context_budget.adapters.listeners import Listener, ReadingListener, announce
 from langchain_context_budget.adapters.lookup import look_up, remember
 from langchain_context_budget.compaction.draft import Draft, Request
 from langchain_context_budget.compaction.plan import Plan
@@ -43,6 +43,7 @@ class Call:
 
     Attributes:
         has_state: The caller keeps records in a graph's state, and has given them in the request.
+        on_reading: Given the reading of each request as it is sent.
         records: The compactions that this call made.
         found: One that an earlier call made, and that the state has lost.
         truncated: The provider's usage shows that it dropped part of the prompt without a word.
@@ -53,6 +54,7 @@ class Call:
     request: Request
     on_compaction: Listener | None
     has_state: bool
+    on_reading: ReadingListener | None = None
     records: list[Compaction] = field(default_factory=list)
     found: Compaction | None = None
     truncated: bool = False

@@ -10,9 +10,11 @@ from langgraph.runtime import Runtime, get_runtime
 
 from langchain_context_budget.compaction.records import Compaction, describe
 from langchain_context_budget.flow import Flow, blocking, io
+from langchain_context_budget.metering.reading import Reading
 from langchain_context_budget.storage.entries import logger
 
 type Listener = Callable[[Compaction], Any]
+type ReadingListener = Callable[[Reading], Any]
 
 
 def current_runtime() -> Runtime[Any] | None:
