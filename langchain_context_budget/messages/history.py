@@ -29,8 +29,8 @@ _CACHE_BYTES = 192 * 2**20
 _BYTES_PER_MESSAGE = 2_000
 _SENT = ("content", "tool_calls", "invalid_tool_calls", "additional_kwargs")
 _EMPTY: tuple[Any, Any] = ({}, [])
-_GLANCE = 12
-_LITTLE = 30_000
+_MOST_NEW_MESSAGES = 12
+_MOST_NEW_CHARACTERS = 30_000
 
 _fields_of = operator.attrgetter("__dict__")  # Twice as quick as `vars`.
 _to_json = json.JSONEncoder(default=repr, skipkeys=True).encode
@@ -57,7 +57,7 @@ class History:
         continues = shared >= len(old.keys) - 1
         reusable = continues and len(old.places) < 2 * shared
         new = _Known(
-            _mark(messages),
+            _cache_key(messages),
             old.fields[:shared],
             old.sizes[:shared],
             old.keys[:shared],
@@ -74,9 +74,9 @@ class History:
             new.chains.append(chain := hash_of(chain + key))
             new.places[chain] = at
         with _lock:
-            _cache.pop(old.mark if continues else None, None)
+            _cache.pop(old.key if continues else None, None)
             with suppress(ValueError):  # Larger than the whole cache.
-                _cache[new.mark] = new
+                _cache[new.key] = new
         return cls(messages, new)
 
     def __len__(self) -> int:
@@ -121,13 +121,16 @@ def key_of(message: BaseMessage) -> str:
 
 
 def is_familiar(system: Sequence[BaseMessage], messages: Sequence[BaseMessage]) -> bool:
-    """Whether, at a glance, all but a little plain text of this request has been read before."""
+    """Guess quickly whether all but a little plain text of this request has been read before."""
     new = [*system]
-    for at in range(len(messages))[: -_GLANCE - 1 : -1]:
+    for at in range(len(messages))[: -_MOST_NEW_MESSAGES - 1 : -1]:
         if (at, _hint(messages[0]), _hint(messages[at])) in _cache:
             break
         new.append(messages[at])
-    return len(new) < _GLANCE and sum(len(str(m.content)) for m in new) < _LITTLE
+    return (
+        len(new) < _MOST_NEW_MESSAGES
+        and sum(len(str(m.content)) for m in new) < _MOST_NEW_CHARACTERS
+    )
 
 
 def forget_histories() -> None:
@@ -138,7 +141,9 @@ def forget_histories() -> None:
 
 @dataclass(frozen=True, slots=True)
 class _Known:
-    mark: Hashable
+    """A conversation as it was last seen, and all that was worked out from it."""
+
+    key: Hashable
     fields: list[dict[str, Any]]
     sizes: array[int]  # The characters up to and including each message.
     keys: list[str]
@@ -155,13 +160,14 @@ _cache: RRCache[Hashable, _Known] = RRCache(_CACHE_BYTES, getsizeof=_Known.weigh
 _lock = threading.Lock()
 
 
-def _mark(messages: Sequence[BaseMessage]) -> Hashable:
+def _cache_key(messages: Sequence[BaseMessage]) -> Hashable:
     """A cheap guess at which conversation this is. A wrong guess only costs time."""
     at = max(len(messages) - 2, 0)  # The last message is the likeliest to be replaced.
     return (at, _hint(messages[0]), _hint(messages[at])) if messages else None
 
 
 def _hint(message: BaseMessage) -> int:
+    """A quick, partial hash of a message."""
     fields = vars(message)
     content, calls = message.content, fields.get("tool_calls")
     call = calls[0].get("id") if calls else fields.get("tool_call_id")
@@ -169,12 +175,12 @@ def _hint(message: BaseMessage) -> int:
 
 
 def _recognize(messages: Sequence[BaseMessage]) -> tuple[_Known, int]:
-    """The last reading of this conversation, and how many of its messages still stand."""
+    """This conversation as it was last seen, and how many of its messages are unchanged."""
     first = _hint(messages[0]) if messages else 0
     for at in reversed(range(len(messages))):
-        if (mark := (at, first, _hint(messages[at]))) in _cache:
+        if (key := (at, first, _hint(messages[at]))) in _cache:
             with _lock:
-                known = _cache.get(mark)
+                known = _cache.get(key)
             if known:
                 return known, _shared(known.fields, messages)
     return _Known(None, [], array("q"), [], [], {}, {}), 0
@@ -202,7 +208,7 @@ def _same(snapshot: dict[str, Any], fields: dict[str, Any]) -> bool:
     return False
 
 
-class _Unread:
+class _Unsent:
     """Stands for a value that no provider is sent, which may be huge or refuse comparison."""
 
     def __eq__(self, other: object) -> bool:
@@ -210,13 +216,13 @@ class _Unread:
 
 
 def _snapshot(message: BaseMessage) -> dict[str, Any]:
-    """What is sent is copied. Metadata is shared, so that it too compares by identity."""
+    """A message's fields, with those that are sent copied, so that a later edit shows."""
     fields = vars(message).copy()
     for name in _SENT:
         if isinstance(value := fields.get(name), (dict, list)):
             fields[name] = _copy(value) if value else _EMPTY[isinstance(value, list)]
     if fields.get("artifact") is not None:
-        fields["artifact"] = _Unread()
+        fields["artifact"] = _Unsent()
     return fields
 
 

@@ -46,10 +46,11 @@ class Prompt:
 
 
 class Measured(NamedTuple):
-    """A prompt, and the provider's count of it."""
+    """A prompt, the provider's count of it, and how far that is above our own."""
 
     prompt: Prompt
     tokens: int
+    excess: float
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Calibration:
         usual: The weights of the model's family.
         uncertainty: What may be wrong with those.
         latest: The last figure that was believed.
-        smallest: The one for the smallest prompt, which shows best what we are not shown.
+        smallest: The one for the smallest prompt, which best reveals a hidden system prompt.
         shortfall: How far `latest` was under what we expected, as a share of it.
         doubted: The last figure, if it was too high to be believed by itself.
         overstated: The last figure that was far higher than expected, believed or not.
@@ -79,17 +80,17 @@ class Calibration:
     @cached_property
     def weights(self) -> Kinds:
         """What each kind of content costs in this conversation."""
-        if not self.latest or not self.smallest:
+        if not self.latest or not self.smallest or self.latest.excess == self.smallest.excess == 0:
             return self.usual
         first, last, per_message = self.smallest, self.latest, 0.0
         growth = last.prompt.kinds.minus(first.prompt.kinds)
-        extra = self._excess(last) - self._excess(first)
+        extra = last.excess - first.excess
         # No tokenizer adds this much. Reasoning that we cannot see does, with every reply.
         if growth.messages > 0 and extra > _MOST_RATIO * max(growth.dot(self.usual), _ENOUGH / 2):
             last, per_message = first, extra / growth.messages
         # Nor this much to the smallest prompt: that is a part which we are not shown.
         hidden = first.tokens > _MOST_RATIO * first.prompt.kinds.dot(self.usual)
-        excess = self._excess(last) - hidden * self._excess(first)
+        excess = last.excess - hidden * first.excess
         # A short prompt says little of its text, and so does one that is mostly media.
         text, other = self._split(last.prompt.kinds)
         ratio = 1 + excess * text / (text**2 + (2 * other) ** 2 + (_ENOUGH / 2) ** 2)
@@ -123,17 +124,18 @@ class Calibration:
 
     def after(self, prompt: Prompt, reported: int, window: float) -> Calibration:
         """The calibration after a reply that reported this many input tokens."""
-        blank = replace(self, latest=None, smallest=None, shortfall=0, doubted=None)
         if reported == self.overstated:  # A test double reports one figure for every prompt.
             same = self.latest and self.latest.prompt.kinds == prompt.kinds
-            return self if same else blank
+            return self if same else self._afresh()
         if self._was_too_high(prompt, reported):
-            return blank.measured(prompt, reported)
+            return self._afresh().measured(prompt, reported)
         if reported < self._least(prompt, reported):
             return self
         known, new = self._known_part(prompt)
         expected = known + new.dot(self.weights)
-        if reported <= _INFLATED * expected:
+        if expected <= reported <= _INFLATED * expected:
+            return self.measured(prompt, reported)
+        if reported < expected:
             tokens, margin = self.predict(prompt)
             shortfall = max((tokens - margin) / reported - 1, 0)
             return replace(self.measured(prompt, reported), shortfall=shortfall)
@@ -143,18 +145,21 @@ class Calibration:
         if reported <= max(known + usage.most(new), expected + usage.most(NOTHING)):
             return noted.measured(prompt, reported)
         # An excess that stays is something that we are not shown. One that goes was other work.
-        figure = Measured(prompt, reported)
+        figure = self._figure(prompt, reported)
         first = self.doubted
-        if first and 0.9 * self._excess(first) <= min(self._excess(figure), window / 2):
-            return noted.measured(*first).measured(*figure)
+        if first and 0.9 * first.excess <= min(figure.excess, window / 2):
+            return noted.measured(first.prompt, first.tokens).measured(prompt, reported)
         return replace(noted, doubted=figure)
 
     def measured(self, prompt: Prompt, tokens: int) -> Calibration:
         """The calibration that takes `tokens` as the size of a prompt."""
-        latest, smallest = Measured(prompt, tokens), self.smallest
+        latest, smallest = self._figure(prompt, tokens), self.smallest
         if not smallest or prompt.kinds.tokens <= smallest.prompt.kinds.tokens:
             smallest = latest
         return replace(self, latest=latest, smallest=smallest, shortfall=0, doubted=None)
+
+    def _afresh(self) -> Calibration:
+        return replace(self, latest=None, smallest=None, shortfall=0, doubted=None)
 
     def _known_part(self, prompt: Prompt) -> tuple[float, Kinds]:
         """The tokens of a prompt that need no estimate, and the make-up of the rest."""
@@ -168,7 +173,7 @@ class Calibration:
         return hidden * (self._split(prompt.kinds)[1] >= self._split(kinds)[1]), prompt.kinds
 
     def _unlike(self, new: Kinds) -> Kinds:
-        """What is left of `new` without as much text of the measured mix as the ratio holds for."""
+        """How new content differs from the mix of text that the ratio was measured on."""
         if not self.latest:
             return new
         seen = self.latest.prompt.kinds
@@ -180,7 +185,9 @@ class Calibration:
     @cached_property
     def _as_expected(self) -> bool:
         latest = self.latest
-        return not latest or self.uncertainty.explains(latest.prompt.kinds, self._excess(latest))
+        if not latest or not latest.excess:
+            return True
+        return self.uncertainty.explains(latest.prompt.kinds, latest.excess)
 
     def _least(self, prompt: Prompt, reported: int) -> float:
         """The fewest tokens that a provider which read the whole prompt could report."""
@@ -198,8 +205,8 @@ class Calibration:
             return False
         return 0.9 * prompt.kinds.dot(self.usual) <= reported < 0.8 * self.latest.tokens
 
-    def _excess(self, figure: Measured) -> float:
-        return figure.tokens - figure.prompt.kinds.dot(self.usual)
+    def _figure(self, prompt: Prompt, tokens: int) -> Measured:
+        return Measured(prompt, tokens, tokens - prompt.kinds.dot(self.usual))
 
     def _split(self, kinds: Kinds) -> tuple[float, float]:
         """Our own count of the text, and that of media and reasoning."""

@@ -40,6 +40,8 @@ class Family:
         keeps_thoughts: Whether reasoning in plain text counts as any other text does.
         compacts: Whether a compaction block replaces all that precedes it.
         keeps_reasoning: Whether, on the Responses API, it reads the reasoning of earlier turns.
+        write_arguments: Gives a call's arguments as the model reads them; `write_tool`, a tool.
+        image: Gives the tokens of an image from its width, height and detail.
         reasoning: How long replayed reasoning counts; a "turn" ends at the next user message.
         encrypted: Tokens for each character of encrypted reasoning, past the first `empty_payload`.
         free_payloads: How the encrypted payloads begin that are not charged for.

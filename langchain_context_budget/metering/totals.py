@@ -23,7 +23,7 @@ class Row(NamedTuple):
         pages: Pages of PDFs so far.
         documents: Document files so far.
         start: The first message that the model reads; the provider has compacted those before.
-        turn: The first message whose reasoning it reads.
+        turn: The first message whose reasoning the model reads.
         reply: Where the latest reply stands.
         calls: The tool calls that it made.
         cites: Whether any message so far asks for citations.
@@ -46,7 +46,7 @@ EMPTY = Row(Price(NOTHING, 0), NOTHING, 0, 0, 0, 0, 0, 0, 0, 0, False)
 
 
 class Prices:
-    """Prices for one family and one counter. They hold no text, and every meter shares them."""
+    """Prices messages and keywords for one family and one counter. All meters share them."""
 
     def __init__(self, family: Family, counter: Counter) -> None:
         self._family = family

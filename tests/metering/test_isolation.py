@@ -23,6 +23,9 @@ from langchain_context_budget import (
     BudgetExceededError,
     ContextBudgetMiddleware,
 )
+from langchain_context_budget.messages.history import History
+from langchain_context_budget.metering.model import MeteredModel
+from langchain_context_budget.metering.overflow import Overflow
 from tests.support.providers import Failure, OpenAIChat, OpenAIResponses, Reply
 from tests.support.threads import CALLERS, Thread, chat, history, middleware, node, prose, wrapper
 
@@ -108,6 +111,23 @@ def test_guessing_at_a_limit_never_refuses_what_the_provider_would_take(serve, s
     thread = start(server.model(), budget=Budget(window=128_000))
     thread.graph.invoke({"messages": [SystemMessage(prose(2_800)), *history(30)]}, thread.config)
     assert not server.requests[-1].rejection
+
+
+def test_a_conversation_that_is_twice_refused_with_no_figure_keeps_under_that_size(serve):
+    shared, messages = MeteredModel(serve(OpenAIChat).model(), Budget()), history(20)
+
+    def model_for(messages, thread="ours"):
+        return shared.for_conversation(History.of(messages), thread)
+
+    full, limits = shared.room({}).limit, []
+    for _ in range(2):
+        model = model_for(messages)
+        sent = model.meter.estimate((), History.of(messages), {})
+        model.learn(Overflow(), sent, model.room({}), again=False)
+        limits.append(model_for(messages).room({}).limit)
+    assert limits == [full, sent.tokens * 9 // 10]
+    assert model_for(messages, "theirs").room({}).limit == full
+    assert model_for([*messages, HumanMessage(prose(9_000))]).room({}).limit == full
 
 
 def budgeted_agent(server, inner):
