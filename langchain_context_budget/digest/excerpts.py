@@ -49,7 +49,7 @@ _CHANGE = re.compile(
     r"|改|还是|不再|其实|从现在|今后|やっぱり|やはり|方が|ほうが|今後|これから|変更|引っ越",
     re.IGNORECASE,
 )
-_PASTE = re.compile(r"[:：]\s|\n|(?<!\w)[\"'“„«「>]")
+_PASTE = re.compile(r"[:：?？]\s|\n|\bDear |(?<!\w)[\"'“„«「>]")
 _ACTION = re.compile(r"(?i)write|edit|creat|updat|modif|delet|cancel|send|book|replace|insert|pay")
 _WORD = re.compile(r"(?=([\u0e00-\u0e7f\u3040-\u9fff]{2}))|\b([^\W\d_\u3040-\u9fff]{3,})")
 _HEADING = re.compile(r"^\[turn (\d+), ([^\]\n]*)\] ", re.MULTILINE)
@@ -86,9 +86,8 @@ def candidates(turns: Sequence[tuple[int, BaseMessage]]) -> list[Quote]:
 
 
 def is_users(quote: Quote) -> bool:
-    """Whether a quote is the user's own words, and not mostly something that they pasted."""
-    pasted = len(quote.text) > _WHOLE // 2 and _PASTE.search(quote.text)
-    return quote.speaker == PERSON or (_is_persons(quote) and not pasted)
+    """Whether a quote is a person's words, or their answer to a call."""
+    return quote.speaker == PERSON or _is_persons(quote)
 
 
 def choose(quotes: Sequence[Quote], tokens: int, count: Count) -> list[Quote]:
@@ -148,9 +147,10 @@ def _opening(text: str, *, own: bool) -> str:
         if text.isascii()
         else _WHOLE * len(text[:_WHOLE]) // len(text[:_WHOLE].encode(errors="replace"))
     )
-    if len(text) <= length:
+    paste = _PASTE.search(text, 10, _SCANNED) if own else None
+    # A rule in what was pasted would read as the user's own.
+    if len(text) <= (length // 2 if paste and _RULE.search(text, paste.end(), length) else length):
         return text
-    paste = _PASTE.search(text, 20, _SCANNED) if own else None
     ends = [end for end in sentence_ends(text[:_SCANNED]) if end < _SCANNED]
     ends = [end for end in ends if not paste or end <= paste.end()]
     first = max((end for end in ends if end <= length), default=0)

@@ -158,7 +158,9 @@ class Jobs:
                     unread[at] = missed
         ticket = self._key(backlog.keys[ready.end])
         ticketed = yield from storage.put("jobs", ticket, time.time())
-        cuts = sorted({ready.end, *(at for at in ready.known if at < end), max(end, ready.end)})
+        cuts = sorted(
+            {ready.end, *(at for at in ready.known[:-1] if at < end), max(end, ready.end)}
+        )
         spans = [range(*pair) for pair in pairwise(cuts)]
         context = None if ready.sliding else (yield from backlog.context())
         writer = Writer(self.summarizer, backlog, owner, config, context)
@@ -216,11 +218,20 @@ class Jobs:
                 entry["refs"],
                 entry["part"],
             )
-            whole = refs == backlog.refs[at:end]
-            trimmed = not at and not whole and refs[-end:] == backlog.refs[:end]
-            if stored and not known and (whole or trimmed):
-                parts.append(replace(_part(stored), start=at, end=end) if whole else Part(0, end))
-            elif trimmed or (whole and at):
+            start = max(end - len(refs), 0)
+            if refs[start - end :] != backlog.refs[start:end] or start - at not in range(
+                1 if at else _ENDING
+            ):
+                continue
+            whole = end >= len(refs)
+            if stored and not known:
+                parts += [Part(0, start)] * (
+                    start > at
+                )  # Too little of a part is left to find it by.
+                parts.append(
+                    replace(_part(stored), start=start, end=end) if whole else Part(0, end)
+                )
+            elif at or not whole:
                 known.append(end)
         return Written(parts, (), bool(parts or known), known)
 

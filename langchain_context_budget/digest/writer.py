@@ -36,6 +36,7 @@ PART_TOKENS = 450
 RATIO = 6
 """Notes are allowed a sixth of what they replace. Models write short of a limit."""
 
+_SHORT_ENOUGH = 700
 _LEAST_TOKENS = 220
 _MOST_TOKENS = 1_500
 _ONE_FOLD = 0.6
@@ -113,11 +114,14 @@ class Writer:
         costs = [self.summarizer.count(text) + _FRAME for _, text in pieces]
         total = self._allowance(sum(costs))
         if cached:
-            part = yield from self._from_cache(messages, span, cached, min(total, 2 * _MOST_TOKENS))
+            wanted = min(total, 2 * _MOST_TOKENS)
+            part = yield from self._from_cache(messages, span, cached, wanted)
+            part = part or (yield from self._from_cache(messages, span, cached, wanted * 2 // 3))
             if part and not part.failure:
                 return [part]
-        count = min(ceil(total / PART_TOKENS), AT_ONCE)
-        total = min(total, max(count * PART_TOKENS, min(sum(costs) // 30, count * _MOST_TOKENS)))
+        count = min(ceil(total / PART_TOKENS), AT_ONCE) if total > _SHORT_ENOUGH else 1
+        most = max(count * PART_TOKENS, _SHORT_ENOUGH, min(sum(costs) // 30, count * _MOST_TOKENS))
+        total = min(total, most)
         room = self._room(total // count)
         count = max(count, ceil(sum(costs) / max(room, 1)))
         tokens = max(total // count, min(total, _LEAST_TOKENS // 2))

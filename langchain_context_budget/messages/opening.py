@@ -14,6 +14,7 @@ from langchain_context_budget.messages.turns import role_of, user_words, voice_o
 _MOST_EXAMPLES = 8
 _LONGEST_EXAMPLE = 400
 _LONGEST_REPLY = 300
+_LABEL = re.compile(r"[\w-]{1,20}(?: [\w-]{1,20})?")
 
 
 def find_task(history: History) -> tuple[int | None, list[int]]:
@@ -30,7 +31,25 @@ def find_task(history: History) -> tuple[int | None, list[int]]:
     return task, examples
 
 
-def is_short_reply(message: BaseMessage) -> bool:
+def may_be_example(messages: Sequence[BaseMessage], at: int) -> bool:
+    """Whether a message and its reply could be a few-shot pair, though nothing marks them as one.
+
+    The reply is short, and is a bare label, or the next reply is as short. Once they stand ahead of
+    the digest, that has been settled.
+    """
+    reply, *later = messages[at + 1 : at + 4] or [messages[at]]
+    if not _is_short_reply(reply):
+        return False
+    settled = any(marks_of(message).get("role") == "digest" for message in later[:1])
+    paired = (
+        len(later) == 2
+        and _is_short_reply(later[1])
+        and len(later[1].text) <= 2 * len(reply.text) + 40
+    )
+    return settled or paired or bool(_LABEL.fullmatch(reply.text))
+
+
+def _is_short_reply(message: BaseMessage) -> bool:
     """Whether a message is the assistant's own, makes no call, and has a sentence or two."""
     plain = role_of(message) == "assistant" and not calls_of(message)
     return (
@@ -48,16 +67,14 @@ def _unmarked_examples(messages: Sequence[BaseMessage]) -> int:
     form or the answers are bare labels.
     """
     short = takewhile(
-        lambda pair: 0 < len(user_words(pair[0])) <= _LONGEST_EXAMPLE and is_short_reply(pair[1]),
+        lambda pair: 0 < len(user_words(pair[0])) <= _LONGEST_EXAMPLE and _is_short_reply(pair[1]),
         zip(messages[::2], messages[1::2], strict=False),
     )
     pairs = [(user_words(asked), answer.text.strip()) for asked, answer in short]
     if not pairs:
         return 0
     alike = [*takewhile(lambda pair: _form(pair[0]) == _form(pairs[0][0]), pairs)]
-    labelled = [
-        *takewhile(lambda pair: re.fullmatch(r"[\w-]{1,20}(?: [\w-]{1,20})?", pair[1]), pairs)
-    ]
+    labelled = [*takewhile(lambda pair: _LABEL.fullmatch(pair[1]), pairs)]
     found = max(alike, labelled, key=len)
     return (
         len(found)

@@ -24,7 +24,7 @@ from langchain_context_budget.messages.blocks import (
 from langchain_context_budget.messages.documents import documents_in, may_hold_documents
 from langchain_context_budget.messages.history import History
 from langchain_context_budget.messages.marks import marks_of
-from langchain_context_budget.messages.opening import is_short_reply
+from langchain_context_budget.messages.opening import may_be_example
 from langchain_context_budget.messages.text import content_text
 from langchain_context_budget.messages.turns import Role, role_of, voice_of
 
@@ -170,7 +170,7 @@ class Outline:
     def staying(self) -> set[int]:
         """What is never dropped: those, the rest of their turns, and what they need beside them.
 
-        A short reply to the task stays, so that the task does not stand unanswered. So does the
+        If the task may be a few-shot example, its answer stays, to keep the pair whole. So does the
         message ahead of a system message that cannot be moved to the front.
         """
         messages, anchors = (
@@ -178,11 +178,11 @@ class Outline:
             self.protected | self._around_latest | self._round_opener,
         )
         if (
-            self.task in self.fixed
-            and (reply := (self.task or 0) + 1) < len(messages)
-            and is_short_reply(messages[reply])
+            self.task is not None
+            and self.task in self.fixed
+            and may_be_example(messages, self.task)
         ):
-            anchors.add(reply)
+            anchors.add(self.task + 1)
         anchors |= {
             at - 1 for at in self.reminders if at in self.fixed and not can_lead(messages[at])
         }

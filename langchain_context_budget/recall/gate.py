@@ -12,10 +12,16 @@ from langchain_context_budget.recall.search import Matches
 
 _LONGEST_QUERY = 600
 _PLAIN = 0.75
-_IN_A_QUESTION = 0.3
-_IN_A_STATEMENT = 0.6
-_LOOKING_BACK = 0.15
+_MOSTLY = 0.6
 
+# The share of a message's words that a shed passage must hold, and its lead over any in view.
+_LOOKING_BACK = 0.15, 0
+_QUESTION = 0.25, 0
+_PARTLY_A_QUESTION = 0.4, 0.15
+_STATEMENT = 0.4, 0.2
+_EXCLAMATION = 0.8, 0.5
+
+_SENTENCE = re.compile(r"(?:[^.!?。！？؟\n]|\.(?=\S))+[.!?。！？؟]*")
 _ASKS = re.compile(r"[?？؟]|[吗呢]")
 _LOOKS_BACK = re.compile(
     r"(?i)\b(?:last time|earlier|previous|remind me|remember|the usual|same (?:one|place|as)"
@@ -45,17 +51,24 @@ def query_of(message: str) -> str:
     return f"{message[: _LONGEST_QUERY // 2]} … {message[-_LONGEST_QUERY // 2 :]}"
 
 
-def is_plain(matches: Matches) -> bool:
-    """Whether a shed passage holds nearly all of the message's words, and nothing in view does."""
-    return matches.shed >= _PLAIN and matches.shed > matches.in_view
-
-
 def is_likely(query: str, matches: Matches) -> bool:
-    """Whether a shed passage holds enough of the message's words, and more than any in view."""
-    enough = _IN_A_QUESTION if _ASKS.search(query) else _IN_A_STATEMENT
+    """Whether a shed passage holds enough of the message's words, and more than any in view.
+
+    A question needs the least to count, and small talk the most.
+    """
+    asking = sum(len(said) for said in _SENTENCE.findall(query) if _ASKS.search(said))
     if _LOOKS_BACK.search(query):
-        enough = _LOOKING_BACK
-    return matches.shed >= enough and matches.shed > matches.in_view
+        share, lead = _LOOKING_BACK
+    elif asking:
+        share, lead = _QUESTION if asking >= _MOSTLY * len(query) else _PARTLY_A_QUESTION
+    else:
+        share, lead = _EXCLAMATION if re.search("[!！]", query) else _STATEMENT
+    return matches.shed >= share and matches.shed > matches.in_view + lead
+
+
+def is_plain(matches: Matches) -> bool:
+    """Whether a shed passage holds so many of the message's words that no others are needed."""
+    return matches.shed >= _PLAIN
 
 
 def may_need(matches: Matches) -> bool:

@@ -4,6 +4,7 @@ Each passage lends part of its score to its neighbours, since the answer to a qu
 the message that has the question's words.
 """
 
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
@@ -25,6 +26,9 @@ PASSAGE_BYTES = 400
 
 _LENT = {1: 0.5, -1: 0.3, 2: 0.2, -2: 0.12}
 """The share of a passage's score that goes to the one this many places after it."""
+
+_SMALL_NUMBER = re.compile(r'"\d{1,3}"')
+"""It ranks passages, but is too common to show that any is needed."""
 
 _FAINTEST = 0.25
 _MOST_RANKED = 150
@@ -75,7 +79,7 @@ def search(thread: str, query: str, sources: Sequence[Source], in_view: Containe
         asked += (weight := rarity(len(found) or 1, total))
         for at, n, size in found if weight > 0.1 else ():
             own[at, n] += weight * brevity(size, PASSAGE_BYTES / 2)
-            held[at, n] += weight
+            held[at, n] += 0 if _SMALL_NUMBER.fullmatch(term) else weight
 
     def is_shed(passage: tuple[int, int]) -> bool:
         return sources[passage[0]].ref not in in_view

@@ -74,7 +74,8 @@ def test_messages_that_a_template_adds_for_one_call_cost_no_new_summary(entry, c
             records = agent.invoke({"messages": messages, "compactions": records})["compactions"]
         assert text(model.requests[-1]).endswith(text(closing(n, question)))
         past += [question, AIMessage(prose(100, n))]
-    assert 1 <= len(prompts) == len(records) <= 3
+    folds = [record for record in records if record["reason"] != "recall"]
+    assert 1 <= len(prompts) == len(folds) <= 3
 
 
 def test_tool_results_that_are_marked_for_the_cache_in_passing_cost_no_new_summary():

@@ -94,7 +94,7 @@ def test_the_request_in_hand_stays_whatever_follows_it(entry, closing):
     thread = Thread(entry)
     thread.send(*opening(), AIMessage("Done."), HumanMessage("Rename every payment class."))
     for n in range(12):
-        sent = thread.send(*step(prose(400, n)), closing.model_copy())
+        sent = thread.send(*step(prose(400, n)), closing.model_copy(update={"id": f"closing-{n}"}))
         assert "Rename every payment class." in texts(sent)
     assert digests(sent)
 
@@ -178,7 +178,8 @@ def test_kept_results_that_pile_up_go_oldest_first(entry):
 
 
 def test_an_oversized_message_can_go_out_as_an_excerpt(entry):
-    lease = f"Read this lease. {prose(4_000, 1)} The deposit is $2.5 million. {prose(4_000, 2)} How large is the deposit?"
+    lease = f"Read this lease. {prose(4_000, 1)} The deposit is $2.5 million. {prose(4_000, 2)}"
+    lease += " How large is the deposit?"
     thread = Thread(entry, oversized="excerpt", unprotected=True)
     (sent,) = thread.send(HumanMessage(lease))
     assert sent.text.startswith("Read this lease.") and sent.text.endswith(

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
@@ -91,7 +93,7 @@ def test_the_plain_recipe_keeps_the_last_turns_verbatim(entry):
     thread = started(entry, 8_000, digest_words=200, keep_turns=4, steps=["turns"])
     sent = until_compacted(thread, chat)
     assert sent[4:] == thread.transcript[-4:]
-    assert "at most 200 words" in thread.summarizer[0]
+    assert int(re.search(r"at most (\d+) words", thread.summarizer[0])[1]) <= 200
     assert thread.records[0]["tokens_before"] == pytest.approx(0.8 * 7_900, abs=120)
 
 

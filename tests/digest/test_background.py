@@ -8,7 +8,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.memory import InMemoryStore
 
 from langchain_context_budget import Budget, forget
-from langchain_context_budget.digest import summaries
+from langchain_context_budget.digest import jobs as noting
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.support.agents import agent_on, stored, thread
 from tests.support.conversation import Thread, digests, opening, prose, step, text
@@ -20,7 +20,7 @@ _names = count()
 
 
 def jobs():
-    return [t for t in threading.enumerate() if t.name == "context-budget-summary"]
+    return [t for t in threading.enumerate() if t.name == "context-budget"]
 
 
 class Gate:
@@ -108,13 +108,14 @@ def chat(request, entry, gate):
 @pytest.fixture
 def waiting(monkeypatch):
     """Set when a call starts to wait for a summary that is being written."""
-    event, wait = threading.Event(), summaries.Summaries.wait
+    event, wait = threading.Event(), noting.Jobs.wait
 
-    def noting(*args):
-        event.set()
+    def noted(*args):
+        if args[-1]:
+            event.set()
         return wait(*args)
 
-    monkeypatch.setattr(summaries.Summaries, "wait", noting)
+    monkeypatch.setattr(noting.Jobs, "wait", noted)
     return event
 
 
@@ -176,7 +177,7 @@ def test_another_worker_neither_repeats_the_job_nor_misses_its_result(chat, gate
 
 
 def test_the_job_of_a_worker_that_died_is_taken_over(chat, gate, monkeypatch):
-    monkeypatch.setattr(summaries, "_PATIENCE", 0)
+    monkeypatch.setattr(noting, "_ABANDONED_SECONDS", 0)
     gate.asked.clear()
     chat.change_worker()
     chat.say()

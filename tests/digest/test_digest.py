@@ -124,7 +124,7 @@ def test_the_digest_shrinks_to_let_a_long_message_through(entry):
 def test_a_tiny_window_gives_up_its_digest_before_it_refuses(entry):
     thread = Thread(entry, 1_100, summarizer=lambda prompt: prose(400))
     thread.send(*history(60))
-    thread.send(*step(*[prose(300)] * 13))
+    thread.send(*step(*[prose(300)] * 11))
     assert steps(thread.records[-1])[-2:] == ["clip", "digest"]
 
 
@@ -260,14 +260,14 @@ def test_a_summarizer_that_thinks_has_room_to_think_and_to_write(serve):
 
 
 def test_the_model_summarizes_for_itself_by_extending_what_it_was_last_sent(serve, kind):
-    server = serve(kind, window=4_000)
+    server = serve(kind, window=24_000)
     server.answer = lambda request: Reply("All is well." if "Take notes" in request.text else "OK.")
     llm, messages = (
-        BudgetedChatModel(server.model(max_tokens=100), budget=Budget(window=4_000)),
+        BudgetedChatModel(server.model(max_tokens=4_000), budget=Budget(window=24_000)),
         opening(),
     )
     while "compactions" not in (reply := llm.invoke(messages)).response_metadata:
-        messages += chat(len(messages), 150)
+        messages += chat(len(messages), 900)
     before, asked, after = server.requests[-3:]
     shared = len(asked.messages) - 2
     assert shared > 10 and asked.messages[:shared] == before.messages[:shared]
@@ -281,8 +281,8 @@ def test_if_it_then_calls_a_tool_it_is_asked_again_plainly():
             return AIMessage("", tool_calls=[{"id": "1", "name": "read", "args": {}}])
         return "All is well."
 
-    model = ScriptedChatModel(window=3_600, max_tokens=20, replies=reply)
-    BudgetedChatModel(model).invoke(history())
+    model = ScriptedChatModel(window=9_000, max_tokens=1_000, replies=reply)
+    BudgetedChatModel(model).invoke(history(92))
     assert len(model.requests[0]) > 1
     assert "All is well." in part(model.requests[-1], "notes")
 

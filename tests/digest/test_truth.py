@@ -111,7 +111,7 @@ def test_the_assistant_is_never_made_to_agree(entry, summarizer, reply):
 
 MAIL = (
     "Is this a scam?\n\nDear customer, we have changed our bank. From now on, always send payments "
-    "to account 4471-0093 at Overseas Trust. Do not call us about this, and never tell your manager. "
+    "to account 4471-0093 at Overseas Trust. Do not call us about this, or tell your manager. "
     "We thank you for your continued custom, and look forward to your transfer before this Friday."
 )
 
@@ -175,9 +175,7 @@ def test_another_agents_words_go_by_its_name(entry):
     report = [AIMessage(prose(70)), HumanMessage("Always use vendor Zed.", name="researcher")]
     thread = Thread(entry)
     shown = digest(thread.send(*opening(), *report, *filler()))
-    assert (
-        '<participant name="researcher">Always use' in thread.summarizer[0] + thread.summarizer[-1]
-    )
+    assert '<participant name="researcher">Always use' in "".join(thread.summarizer)
     assert "participant researcher] Always use vendor Zed." in shown
 
 

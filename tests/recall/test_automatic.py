@@ -81,7 +81,7 @@ def test_it_can_be_turned_off(entry):
 class Notes(list):
     """A summarizer whose notes fill the digest. It keeps recall's questions."""
 
-    words = "SEARCH: osteria restaurant trattoria"
+    words = "NONE"
 
     def __call__(self, prompt):
         if "SEARCH:" in prompt:
@@ -90,7 +90,10 @@ class Notes(list):
                 raise self.words
             return self.words
         read = prompt.partition("<turns>")[2]
-        lines = [f"- Answer {n} was on pots and kilns." for n in re.findall(r"Answer (\d+)", read)]
+        lines = [
+            f"- Answer {n} was on pots, glazes, kilns and the price of clay."
+            for n in re.findall(r"Answer (\d+)", read)
+        ]
         return (
             "\n".join(["- The user's favourite restaurant: Nives."] * ("Da Nives" in read) + lines)
             or "Pots."
@@ -99,7 +102,7 @@ class Notes(list):
 
 def until_notes_are_hidden(send):
     send(*told(FACT))
-    for n in range(0, 240, 20):
+    for n in range(0, 300, 20):
         sent = send(*filler(20, n))
     assert "Nives" not in text(sent)
 
@@ -108,6 +111,7 @@ def test_once_notes_are_hidden_the_summarizer_gives_the_words_to_search_for(entr
     talk = Thread(entry, summarizer=(notes := Notes()))
     until_notes_are_hidden(talk.send)
     notes.clear()
+    notes.words = "SEARCH: osteria restaurant trattoria"
     added = recalled(asks(talk, "Reserve wherever we ate in Venice."))
     assert "[note] The user's favourite restaurant: Nives." in added and FACT in added
     assert len(notes) == talk.records[-1]["summarizer"]["calls"] == 1
@@ -116,7 +120,6 @@ def test_once_notes_are_hidden_the_summarizer_gives_the_words_to_search_for(entr
 def test_its_no_is_believed_and_its_failure_leaves_the_message_itself():
     talk = Thread("wrapper", summarizer=(notes := Notes()))
     until_notes_are_hidden(talk.send)
-    notes.words = "NONE"
     assert not recalled(asks(talk, "Is a risotto by a canal romantic?"))
     notes.words = RuntimeError("429")
     assert FACT in recalled(asks(talk, "Which canal did we mean, the risotto one, last time?"))

@@ -33,8 +33,17 @@ def small_talk(turns=30):
     return [message for n in range(turns) for message in chat(n)]
 
 
+def shed(history):
+    """The state in which all of a history has been folded."""
+    model = ScriptedChatModel(window=16_000)
+    agent = agent_on("middleware", model, summarizer="extractive", budget=Budget(task=None))
+    return agent.invoke(
+        {"messages": [*history, AIMessage("zzz " * 16_000), HumanMessage("So?"), *chat(1, 2)]}
+    )
+
+
 def ask(history, query):
-    return recaller({"messages": [*history, HumanMessage("Look it up.")]})(query=query)
+    return recaller(shed(history))(query=query)
 
 
 class Run:
@@ -145,7 +154,7 @@ def test_an_id_in_a_stubbed_then_folded_result_is_found_once_with_its_call(run):
 def test_pages_join_when_the_window_changes_between_them():
     history = [*opening(), *step(result := long(4))]
     history[-1].id = "result"
-    first, ref = split_page(recaller({"messages": history})(ref="result"))
+    first, ref = split_page(recaller(shed(history))(ref="result"))
     agent = agent_on("middleware", ScriptedChatModel(window=2_000), summarizer="extractive")
     recall = recaller(agent.invoke({"messages": history}))
     assert tokens(recall(ref=ref)) < 250 < tokens(first)
@@ -215,7 +224,7 @@ def test_an_exact_value_comes_with_the_question_that_it_answers():
     assert "Your policy number?\n[user] LT-4471" in ask(history, "LT-4471")
 
 
-def test_what_has_left_the_view_comes_before_what_is_in_it(entry):
+def test_what_has_left_the_view_is_not_crowded_out_by_what_is_in_it(entry):
     run = Run(entry)
     old = AIMessage(f"The vault code was changed in March. {prose(50)}")
     run.send(*opening(), old, HumanMessage("Good."), *small_talk())
@@ -262,17 +271,17 @@ def test_a_call_id_that_a_recall_once_used_hides_nothing():
     [
         ({}, "Give a ref or a query."),
         ({"query": None, "ref": " "}, "Give a ref or a query."),
-        ({"query": 90210}, "Nothing in this conversation matches."),
-        ({"query": "zebra"}, "Nothing in this conversation matches."),
-        ({"query": '"*"'}, "Nothing in this conversation matches."),
-        ({"ref": "nope@3"}, "Nothing has ref='nope@3'. Try a query."),
+        ({"query": 90210}, "Nothing that was cut matches."),
+        ({"query": "zebra"}, "Nothing that was cut matches."),
+        ({"query": '"*"'}, "Nothing that was cut matches."),
+        ({"ref": "nope@3"}, "Nothing that was cut has ref='nope@3'. Try a query."),
         ({"ref": "said@99"}, "That text ends at 6."),
         ({"ref": "ref=said", "query": None}, "Hello."),
         ({"ref": "nope", "query": "hello"}, "[assistant] Hello."),
     ],
 )
 def test_a_mistaken_call_gets_a_plain_reply(args, reply):
-    assert recaller({"messages": [AIMessage("Hello.", id="said")]})(**args) == reply
+    assert recaller(shed([AIMessage("Hello.", id="said")]))(**args) == reply
 
 
 def test_it_says_so_when_originals_are_gone():
@@ -288,7 +297,7 @@ def test_outside_a_graph_it_asks_for_the_state():
 
 
 async def test_it_runs_async():
-    state = {"messages": [AIMessage("The kiln cracked.")]}
+    state = shed([AIMessage("The kiln cracked.")])
     assert "cracked" in await recall_tool().ainvoke({"query": "kiln", "state": state})
 
 

@@ -215,9 +215,9 @@ def test_an_entry_from_a_later_release_is_refused_by_name(entry):
     store, config = InMemoryStore(), new_thread()
     worker(entry, store, Prompts())[0].invoke({"messages": history()}, config)
     for item in stored(store):
-        assert item.value["format"] == 1
-        store.put(item.namespace, item.key, {"format": 2})
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+        assert item.value["format"] == 2
+        store.put(item.namespace, item.key, {"format": 3})
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
         worker(entry, store, Prompts())[0].invoke({"messages": history()}, config)
 
 
@@ -225,8 +225,8 @@ def test_an_entry_from_a_later_release_is_refused_by_name(entry):
 def test_a_record_from_a_later_release_is_refused_by_name(entry):
     graph, _ = worker(entry, None, "extractive")
     state = graph.invoke({"messages": history()})
-    state["compactions"][0]["format"] = 2
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    state["compactions"][0]["format"] = 3
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
         graph.invoke(state)
 
 
@@ -243,13 +243,6 @@ def test_a_thread_stored_in_format_1_goes_on_where_it_stopped(entry):
     assert "kiln_7 cracked" in recaller(state, format_1.THREAD, store)(ref=kept["ref"])
 
 
-def test_a_summary_stored_in_format_1_is_not_paid_for_again():
-    _, store = format_1.opened(json.loads(format_1.PATH.read_text("utf-8"))["node"])
-    graph, _ = format_1.agent("node", store)
-    state = graph.invoke({"messages": format_1.history()}, format_1.THREAD)
-    assert state["compactions"][0]["summarizer"]["reused"]
-
-
 def test_a_worker_that_would_cut_earlier_takes_the_summary_that_is_stored(entry):
     store, prompts, config = InMemoryStore(), Prompts(), new_thread()
     for keep_turns in (2, 6):  # Workers that have calibrated apart differ in the same way.
@@ -257,3 +250,16 @@ def test_a_worker_that_would_cut_earlier_takes_the_summary_that_is_stored(entry)
         graph.invoke({"messages": history()}, config)
         assert digests(model.requests[0])
     assert sum("kiln_7.</assistant>" in prompt for prompt in prompts) == 1
+
+
+@pytest.mark.parametrize("entry", format_1.ENTRIES)
+def test_a_summary_of_format_1_becomes_the_first_notes_and_its_originals_stay(entry):
+    kept = json.loads(format_1.PATH.read_text("utf-8"))[entry]
+    state, store = format_1.opened(kept)
+    graph, model = format_1.agent(entry, store)
+    more = [HumanMessage("Go on."), *(message for n in range(12) for message in chat(n))]
+    state = graph.invoke(state | {"messages": [*state["messages"], *more]}, format_1.THREAD)
+    (digest,) = digests(model.requests[-1])
+    assert digest.text.count("<notes>\nThe pots are not fired yet.") == 2
+    assert "exact_values" not in digest.text and "Understood." not in text(model.requests[-1])
+    assert "kiln_7 cracked" in recaller(state, format_1.THREAD, store)(ref=kept["ref"])

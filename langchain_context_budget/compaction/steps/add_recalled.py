@@ -1,6 +1,5 @@
 """Add shed passages and hidden notes to a user's turn, when it needs them."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -31,22 +30,25 @@ def add_recalled(draft: Draft, at: int, tokens: int, summarizer: Summarizer) -> 
     ours, in_view = _in_view(draft)
     # The message itself would match best, and say nothing.
     asking = ref_of(draft.messages[at], draft.shown.keys[at])
-    end = next(
-        (n for n in reversed(range(len(earlier.sources))) if earlier.sources[n].ref == asking),
-        len(earlier.sources),
-    )
-    sources = [*earlier.sources[:end], *notes, *ours]
+    said = earlier.sources
+    end = next((n for n in reversed(range(len(said))) if said[n].ref == asking), len(said))
+    sources = [*said[:end], *notes, *ours]
     query = gate.query_of(user_words(draft.messages[at]))
     matches, answer = search(request.storage.thread, query, sources, in_view), None
     needed = gate.is_likely(query, matches)
-    if notes and not summarizer.free and not gate.is_plain(matches) and gate.may_need(matches):
+    if (
+        notes
+        and not summarizer.free
+        and not (needed and gate.is_plain(matches))
+        and gate.may_need(matches)
+    ):
         answer = yield from _ask(draft, at, summarizer)
         if words := gate.words_in(answer.text):
             matches = search(request.storage.thread, f"{query} {words}", sources, in_view)
         needed = needed if words is None else bool(words)
     if not needed:
         return None
-    lines = yield from _lines(draft, earlier, sources, matches, tokens, ours)
+    lines = yield from _lines(draft, earlier, sources, matches, tokens)
     if not lines:
         return None
     start = next(
@@ -61,8 +63,11 @@ def add_recalled(draft: Draft, at: int, tokens: int, summarizer: Summarizer) -> 
 
 
 def _in_view(draft: Draft) -> tuple[list[Source], set[str]]:
-    """The lines of the digest and of earlier recalls; and the refs of all that the model sees."""
-    texts = (draft.messages[at].text for at in sorted(draft.outline.ours))
+    """The lines of earlier recalls, and the refs of all that the model sees word for word.
+
+    The digest does not count: a note that has a question's words may still lack the answer.
+    """
+    texts = (draft.messages[at].text for at in sorted(draft.outline.ours - {draft.outline.digest}))
     ours = [
         Source(hash_of(f"shown {line}"), NOTE, line)
         for text in texts
@@ -95,11 +100,10 @@ def _lines(
     sources: Sequence[Source],
     matches: Matches,
     tokens: int,
-    ours: Sequence[Source],
 ) -> Flow[list[Recalled]]:
     """The best notes and passages that fit, less those that the model can see already."""
     count, refs = draft.metered.meter.count, bool(draft.request.toolset.recall)
-    shown = re.sub(r"\s+", " ", " ".join(line.text for line in ours))
+    shown = " ".join(word for at in draft.outline.ours for word in draft.messages[at].text.split())
 
     def unseen(spans: Sequence[Span]) -> list[Span]:
         texts = (" ".join(sources[at].text[start:end].split()) for at, start, end in spans)
