@@ -12,6 +12,7 @@ lazy from genai_prices.data_snapshot import get_snapshot
 from langchain_context_budget import internals
 from langchain_context_budget.metering.servers import (
     endpoint_of,
+    is_litellm,
     is_ollama,
     served_window,
     training_length,
@@ -87,14 +88,7 @@ _GPT_CHAT_WINDOW = 128_000
 # Only these names say what is behind an unknown endpoint. Open weights run at any window.
 _HOSTED_ONLY = re.compile(r"gpt-(?!oss)|chatgpt|o\d|claude|gemini|grok")
 _FIRST_PARTY = ("https://api.openai.com/", "https://api.anthropic.com")
-# LangChain's and LiteLLM's names for providers that the catalogue calls otherwise.
-_CATALOGUE_IDS = {
-    **dict.fromkeys(("amazon_bedrock", "anthropic-bedrock", "bedrock"), "aws"),
-    **dict.fromkeys(("gemini", "vertex_ai"), "google"),
-    "fireworks_ai": "fireworks",
-    "together_ai": "together",
-    "xai": "x-ai",
-}
+_CATALOGUE_IDS = {"amazon_bedrock": "aws", "anthropic-bedrock": "aws", "xai": "x-ai"}
 
 
 def limits_of(llm: BaseChatModel, window: int | None) -> Limits:
@@ -216,7 +210,17 @@ def _vendor_at(url: str) -> str | None:
 
 
 def _published(llm: BaseChatModel, name: str) -> Limits | None:
-    return _from_profile(llm, name) or _from_catalogue(llm, name)
+    return _from_profile(llm, name) or _from_catalogue(llm, name) or _from_litellm(llm, name)
+
+
+def _from_litellm(llm: BaseChatModel, name: str) -> Limits | None:
+    """Read LiteLLM's own table, but not for a local server, which runs a model at any window."""
+    if not is_litellm(llm) or _is_self_hosted(llm) or name.startswith("ollama"):
+        return None
+    table = vars(llm)["client"].model_cost
+    entry = table.get(name) or table.get(name.partition("/")[2]) or {}
+    tokens = entry.get("max_input_tokens")
+    return _split(name, tokens, "catalogue", entry.get("max_output_tokens")) if tokens else None
 
 
 def _from_profile(llm: BaseChatModel, name: str) -> Limits | None:
@@ -232,14 +236,10 @@ def _from_catalogue(llm: BaseChatModel, name: str) -> Limits | None:
     lookups: list[tuple[str, str | None]] = []
     if not _is_self_hosted(llm):
         vendor = _vendor_at(endpoint_of(llm) or "") or _provider(llm)
-        if "litellm" in internals.llm_type(llm):  # Its names are `provider/model`.
-            vendor, _, name = name.partition("/") if "/" in name else ("", "", name)
         vendor = _CATALOGUE_IDS.get(vendor, vendor)
         if version := getattr(llm, "model_version", None):
             lookups.append((f"{name}-{version}", vendor))
         lookups += [(name, vendor), (plain, vendor)]
-        if vendor == "together":  # The catalogue has more of its windows under this name.
-            lookups.append((name, "huggingface_together"))
     if _HOSTED_ONLY.match(plain):
         lookups.append((plain, None))
     for reference, provider in lookups:

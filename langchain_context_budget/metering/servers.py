@@ -1,7 +1,7 @@
 """What a self-hosted server says of its own window.
 
-Every question goes through the model's own client, so it reaches the same host with the same
-credentials, proxy and certificates. It is never retried and follows no redirect.
+Every question goes through the model's own client, where it has one, so it reaches the same host
+with the same credentials, proxy and certificates. It is never retried and follows no redirect.
 """
 
 import logging
@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
+lazy import openai
 
 from langchain_context_budget import internals
 
@@ -22,7 +23,9 @@ _WINDOW_FIELDS = ("max_model_len", "context_length", "context_window", "max_inpu
 
 
 def endpoint_of(llm: BaseChatModel) -> str | None:
-    """Give the base URL of a model that speaks through the OpenAI or Anthropic SDK."""
+    """Give the base URL of a model that speaks OpenAI's or Anthropic's API."""
+    if is_litellm(llm):
+        return getattr(llm, "api_base", None)
     client = internals.sdk_client(llm)
     return None if client is None else str(client.base_url)
 
@@ -30,6 +33,11 @@ def endpoint_of(llm: BaseChatModel) -> str | None:
 def is_ollama(llm: BaseChatModel) -> bool:
     """Tell whether this is Ollama's own integration."""
     return internals.llm_type(llm) == "chat-ollama"
+
+
+def is_litellm(llm: BaseChatModel) -> bool:
+    """Tell whether this is `ChatLiteLLM`, whose models are named `provider/model`."""
+    return internals.llm_type(llm) == "litellm-chat"
 
 
 def served_window(llm: BaseChatModel, name: str) -> int | None:
@@ -51,14 +59,20 @@ def _answer(ask: Callable[[], int | None], name: str) -> int | None:
 
 
 def _ask_listing(llm: BaseChatModel, name: str) -> int | None:
-    client = internals.sdk_client(llm).with_options(timeout=_TIMEOUT, max_retries=0)
+    if is_litellm(llm):  # It keeps no client of its own.
+        key = getattr(llm, "api_key", None) or "none"
+        client = openai.OpenAI(base_url=endpoint_of(llm), api_key=key)
+        name = name.partition("/")[2] or name
+    else:
+        client = internals.sdk_client(llm)
+    client = client.with_options(timeout=_TIMEOUT, max_retries=0)
     base = str(client.base_url).rstrip("/")
 
     def get(url: str) -> Any:
         return client.get(url, cast_to=object, options={"follow_redirects": False})
 
     # Anthropic's SDK keeps the version out of its base URL.
-    page = get(f"{base}/models" if hasattr(llm, "root_client") else f"{base}/v1/models")
+    page = get(f"{base}/models" if isinstance(client, openai.OpenAI) else f"{base}/v1/models")
     entry = _entry_for(
         name, page if isinstance(page, list) else page["data"]
     )  # Together's is bare.

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -232,6 +233,9 @@ def test_a_host_of_open_models_is_asked_for_one_that_the_catalogue_lacks(url, pa
 class LiteLLM(ScriptedChatModel):
     """Names itself as `ChatLiteLLM` does, which has no profile."""
 
+    api_base: str | None = None
+    client: object = SimpleNamespace(model_cost={"together_ai/a/B": {"max_input_tokens": 40_960}})
+
     @property
     def _llm_type(self):
         return "litellm-chat"
@@ -242,10 +246,16 @@ class LiteLLM(ScriptedChatModel):
 
 @pytest.mark.parametrize(
     ("name", "window"),
-    [("groq/openai/gpt-oss-120b", 131_072), ("openrouter/bytedance/ui-tars-1.5-7b", 128_000)],
+    [("groq/openai/gpt-oss-120b", 131_072), ("together_ai/a/B", 40_960)],
 )
-def test_litellms_prefix_names_the_provider(name, window):
+def test_litellms_models_are_found_in_the_catalogue_or_its_own_table(name, window):
     assert reading(LiteLLM(model_name=name)).window == window
+
+
+def test_the_server_behind_litellm_is_asked_for_its_window(serve):
+    server = serve(OpenAIChat, window=2_048, listed=True)
+    llm = LiteLLM(model_name=f"openai/{server.name}", api_base=f"{server.url}/v1")
+    assert reading(llm).window == 2_048
 
 
 def test_geminis_reply_takes_nothing_from_its_input_limit():
