@@ -205,8 +205,9 @@ class Policy:
         storage, backlog, count = request.storage, fold.backlog, fold.count(start)
         can_wait = reason == "trigger"
         in_background = can_wait and draft.metered.budget.background and not summarizer.free
-        seconds = 0 if in_background else summarizer.patience(_PATIENCE)
-        idle = yield from self._jobs.wait(storage, backlog, seconds)
+        patience = summarizer.patience(_PATIENCE)
+        if not can_wait:  # What is being written in the background may be enough.
+            yield from self._jobs.wait(storage, backlog, patience)
         ready = yield from self._jobs.ready(storage, backlog)
         if ready.parts and (reason != "requested" or ready.end >= count):
             shed = yield from fold.shed(ready, fold.start(ready.end), summarizer.name)
@@ -219,7 +220,6 @@ class Policy:
             yield from self._jobs.prepare(
                 storage, backlog, ready, count, draft.metered, request.config
             )
-        if in_background or (can_wait and not idle):
             raise _Postponed
         cached = (
             (yield from fold.cached(sent, start))
@@ -229,15 +229,16 @@ class Policy:
         written = yield from self._jobs.write(
             storage,
             backlog,
-            ready,
             count,
             draft.metered,
             request.config,
             cached,
-            seconds if can_wait else None,
+            patience=patience,
+            can_wait=can_wait,
         )
         if not written:
             raise _Postponed
+        start = start if written.end == count else fold.start(written.end)
         return (yield from fold.shed(written, start, summarizer.name))
 
     def _prepare(self, draft: Draft) -> Flow[None]:

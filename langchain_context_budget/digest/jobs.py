@@ -92,20 +92,37 @@ class Jobs:
         self,
         storage: ThreadStorage,
         backlog: Backlog,
-        ready: Written,
         end: int,
         owner: MeteredModel,
         config: RunnableConfig,
         cached: Cached | None,
-        seconds: float | None,
+        *,
+        patience: float,
+        can_wait: bool,
     ) -> Flow[Written | None]:
-        """Notes on the first `end` messages, or after `seconds` `None`, while they go on."""
+        """Notes on at least the first `end` messages, paying only for those that nobody has.
+
+        Args:
+            patience: Seconds after which another call's job is no longer waited for.
+            can_wait: The caller can do without them for now. It then gets `None` once its patience
+                runs out, and the job goes on.
+        """
         if self.summarizer.free:
             return Written([Part(0, end)], ())
-        key, job = self._claim(storage, backlog, end)
+        while not (claim := self._claim(storage, backlog, end)):
+            if not (yield from self.wait(storage, backlog, patience)):
+                if can_wait:
+                    return None
+                claim = self._claim(storage, backlog, end, beside_others=True)
+                break
+        assert claim
+        key, job = claim
         try:
+            if (ready := (yield from self.ready(storage, backlog))).end >= end and ready.parts:
+                self._release(key, job)
+                return ready
             work = yield from self._work(storage, backlog, ready, end, owner, config, cached)
-            result = yield start(self._releasing(key, job, work), seconds)
+            result = yield start(self._releasing(key, job, work), patience if can_wait else None)
         except BaseException:  # Cancelled: a retry must not wait for this job.
             self._release(key, job)
             raise
@@ -129,7 +146,9 @@ class Jobs:
         work = yield from self._work(
             storage, backlog, ready, end, owner, config, None, keep_failures=True
         )
-        key, job = self._claim(storage, backlog, end)
+        if not (claim := self._claim(storage, backlog, end)):
+            return
+        key, job = claim
         try:
             # A thread even for async callers: their loop may end, or stand idle, between turns.
             in_thread(partial(drive, self._releasing(key, job, work))).add_done_callback(_report)
@@ -166,6 +185,8 @@ class Jobs:
         writer = Writer(self.summarizer, backlog, owner, config, context)
 
         def forgotten() -> Flow[bool]:
+            if storage.store is None:
+                return ticketed and not (yield from storage.get("jobs", [ticket]))
             return ticketed and (yield from storage.lacks("jobs", ticket))
 
         def job() -> Flow[Written]:
@@ -246,11 +267,14 @@ class Jobs:
         return next(filter(None, jobs), None) if self._running else None
 
     def _claim(
-        self, storage: ThreadStorage, backlog: Backlog, end: int
-    ) -> tuple[tuple[str, str], _Running]:
+        self, storage: ThreadStorage, backlog: Backlog, end: int, *, beside_others: bool = False
+    ) -> tuple[tuple[str, str], _Running] | None:
+        """Note a job as running, unless one on the same backlog is."""
         key, job = (storage.thread, backlog.keys[end]), _Running()
         job.done.set_running_or_notify_cancel()  # So that a waiter's cancellation cannot cancel it.
         with self._lock:
+            if not beside_others and self._job(storage, backlog):
+                return None
             self._running[key] = job
         return key, job
 

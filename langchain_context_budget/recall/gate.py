@@ -15,8 +15,8 @@ _PLAIN = 0.75
 _MOSTLY = 0.6
 
 # The share of a message's words that a shed passage must hold, and its lead over any in view.
-_LOOKING_BACK = 0.15, 0
-_QUESTION = 0.25, 0
+_LOOKING_BACK = 0.15, 0.0
+_QUESTION = 0.25, 0.0
 _PARTLY_A_QUESTION = 0.4, 0.15
 _STATEMENT = 0.4, 0.2
 _EXCLAMATION = 0.8, 0.5
@@ -61,6 +61,8 @@ def is_likely(query: str, matches: Matches) -> bool:
         share, lead = _LOOKING_BACK
     elif asking:
         share, lead = _QUESTION if asking >= _MOSTLY * len(query) else _PARTLY_A_QUESTION
+    elif matches.words < 2:  # "Agreed." and "Continue." ask for nothing.
+        return False
     else:
         share, lead = _EXCLAMATION if re.search("[!！]", query) else _STATEMENT
     return matches.shed >= share and matches.shed > matches.in_view + lead
@@ -73,7 +75,7 @@ def is_plain(matches: Matches) -> bool:
 
 def may_need(matches: Matches) -> bool:
     """Whether the message has telling words, and no passage in view holds them all."""
-    return matches.telling and matches.in_view < 1
+    return matches.words > 0 and matches.in_view < 1
 
 
 def question(query: str, last_reply: str) -> str:

@@ -49,6 +49,10 @@ def fitting(
         refs: Give with each the ref from which the recall tool reads on.
     """
     cost = cache(lambda source, line: count(line.text(sources[source].text)) + 1)
+
+    def size(chosen: Sequence[Span]) -> int:
+        return sum(cost(*pair) for pair in _lines(chosen, sources, refs))
+
     chosen: list[Span] = []
     seen, misses = set(), 0
     for span in spans:
@@ -59,7 +63,16 @@ def fitting(
             continue
         seen.add((source.call, text))
         wider = _merged([*chosen, span, *_opening(span, source)])
-        if sum(cost(*pair) for pair in _lines(wider, sources, refs)) <= tokens:
+        while not chosen and size(wider) > tokens and span.end - span.start > _OPENING // 2:
+            # In a tiny allowance, part of the best passage is better than none of it.
+            length = span.end - span.start
+            span = span._replace(
+                end=cut_near(source.text, span.start + length * 2 // 3, length // 6)
+            )
+            wider = (
+                _merged([span, *_opening(span, source)]) if span.end - span.start < length else []
+            )
+        if size(wider) <= tokens:
             chosen = wider
         elif (misses := misses + 1) > _MOST_MISSES:
             break

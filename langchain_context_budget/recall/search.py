@@ -53,14 +53,14 @@ class Matches:
         notes: The hidden notes that match, best first.
         shed: The most of the query that one shed passage or note holds, from 0 to 1, by rarity.
         in_view: The same for what the model still sees.
-        telling: The query has words that say what it is about.
+        words: How many of the query's words say what it is about.
     """
 
     passages: list[Span]
     notes: list[Span]
     shed: float
     in_view: float
-    telling: bool = False
+    words: int = 0
 
 
 def search(thread: str, query: str, sources: Sequence[Source], in_view: Container[str]) -> Matches:
@@ -73,7 +73,7 @@ def search(thread: str, query: str, sources: Sequence[Source], in_view: Containe
     own: dict[tuple[int, int], float] = defaultdict(float)
     held: dict[tuple[int, int], float] = defaultdict(float)
     asked = 0.0
-    for term in terms_of(query):
+    for term in (terms := terms_of(query)):
         # Rows of another branch of the conversation are in the index, but not in `place`.
         found = [(place[ref], n, size) for ref, n, size in passages.holders(term) if ref in place]
         asked += (weight := rarity(len(found) or 1, total))
@@ -100,7 +100,7 @@ def search(thread: str, query: str, sources: Sequence[Source], in_view: Containe
             said[near] = said.get(near, 0) + own[passage] * _LENT[step]
     shed = max((weight for p, weight in held.items() if is_shed(p)), default=0)
     seen = max((weight for p, weight in held.items() if not is_shed(p)), default=0)
-    return Matches(best(said), best(notes), shed / (asked or 1), seen / (asked or 1), asked > 0)
+    return Matches(best(said), best(notes), shed / (asked or 1), seen / (asked or 1), len(terms))
 
 
 def characters(text: str, size: int) -> int:

@@ -75,7 +75,8 @@ def test_messages_that_a_template_adds_for_one_call_cost_no_new_summary(entry, c
         assert text(model.requests[-1]).endswith(text(closing(n, question)))
         past += [question, AIMessage(prose(100, n))]
     folds = [record for record in records if record["reason"] != "recall"]
-    assert 1 <= len(prompts) == len(folds) <= 3
+    assert 1 <= len(folds) <= 3
+    assert sum("<user>Question 5?" in prompt for prompt in prompts) == 1
 
 
 def test_tool_results_that_are_marked_for_the_cache_in_passing_cost_no_new_summary():
@@ -88,7 +89,7 @@ def test_tool_results_that_are_marked_for_the_cache_in_passing_cost_no_new_summa
     for n in range(80):
         past += step(prose(80, n))
         llm.invoke([*past[:-3], *(marked(m) if m.type == "tool" else m for m in past[-3:])])
-    assert 1 <= len(prompts) <= 3
+    assert 1 <= sum("<now>" in prompt for prompt in prompts) <= 3
 
 
 def test_a_compaction_soon_after_a_requested_one_stays_in_force():
@@ -102,12 +103,13 @@ def test_a_compaction_soon_after_a_requested_one_stays_in_force():
 
 def test_a_rewound_history_finds_the_record_before_the_one_that_it_left():
     llm, model, prompts = budgeted()
-    turns = 30
-    while len(prompts) < 3:
-        llm.invoke(history(turns := turns + 1))
+    turns, records = 30, []
+    while len(records) < 3:
+        records += llm.invoke(history(turns := turns + 1)).response_metadata.get("compactions", ())
+    paid = len(prompts)
     llm.invoke(history(turns))
     llm.invoke(history(turns - 1))
-    assert len(prompts) == 3
+    assert len(prompts) == paid
     assert text(model.requests[-1]) == text(model.requests[-4])
 
 

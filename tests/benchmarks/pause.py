@@ -1,84 +1,124 @@
-"""Measure how long calls wait on summaries, with and without `Budget(background=True)`.
+"""Measure how long calls wait for summaries, beside a tuned `SummarizationMiddleware`.
 
-    python -m tests.benchmarks.pause
+    python -m tests.benchmarks.pause TRACES
 
-The model is scripted and answers at once; the summarizer sleeps. A call lasts from the user's
-message until its request reaches the model. It has waited for a summary if it made a compaction,
-for as long as that summary was being written while it lasted.
+The summarizer is simulated. It writes 60 tokens a second: for us as many as a frontier model did
+for the limit that it is given, and for the peer, whose prompt gives none, as many as that model did
+on average. A step of the agent takes five seconds. The clock runs `--speed` times as fast.
 """
 
 import argparse
-import asyncio
+import re
+import threading
 import time
+from itertools import chain
+from pathlib import Path
 
-from langchain_core.messages import HumanMessage
+from langchain_core.messages import AIMessage
 
 import tests.conftest  # noqa: F401 (it finds tiktoken's vocabulary)
-from langchain_context_budget import Budget
-from langchain_context_budget.testing import ScriptedChatModel
-from tests.benchmarks.tables import table
-from tests.support.agents import agent_on
-from tests.support.conversation import prose
+from langchain_context_budget import Budget, BudgetedChatModel
+from tests.benchmarks.contenders import Setting, summarization_tuned
+from tests.benchmarks.provider import Strict, prompt_tokens
+from tests.benchmarks.synthetic import Instant, prose
+from tests.benchmarks.tables import ratio, table
+from tests.benchmarks.transcripts import load
+
+TOKENS_A_SECOND = 60
+STEP_SECONDS = 5
+PEER_TOKENS = 1_150
+TOKENS_A_WORD = 1.5
 
 
-def measure(entry, sync, background, options):
-    arrivals, summaries, records, calls = [], [], [], []
+class Simulated:
+    """A summarizer that takes its time, and notes when it was writing."""
 
-    def summarize(prompt):
+    def __init__(self, speed):
+        self.speed, self.spans, self.lock = speed, [], threading.Lock()
+
+    def __call__(self, messages):
+        words = re.search(r"at most (\d+) words", messages[-1].text)
+        tokens = int(int(words[1]) * TOKENS_A_WORD) if words else PEER_TOKENS
         start = time.perf_counter()
-        time.sleep(options.summary)
-        summaries.append((start, time.perf_counter()))
-        return prose(150)
+        time.sleep(tokens / TOKENS_A_SECOND / self.speed)
+        with self.lock:
+            self.spans.append((start, start + tokens / TOKENS_A_SECOND / self.speed))
+        return AIMessage(prose(tokens))
 
-    def answer(messages):
-        arrivals.append(time.perf_counter())
-        return prose(options.words // 2, len(arrivals))
+    def busy(self, start, end):
+        """The simulated seconds between these times in which it was writing anything."""
+        total = 0
+        for first, last in sorted(self.spans):
+            total += max(min(last, end) - max(first, start), 0)
+            start = max(start, last)
+        return total * self.speed
 
-    graph = agent_on(
-        entry,
-        ScriptedChatModel(window=options.window, replies=answer),
-        budget=Budget(background=background),
-        summarizer=summarize,
-        on_compaction=records.append,
-    )
-    state, waited = {"messages": []}, 0.0
-    with asyncio.Runner() as runner:
-        for turn in range(options.turns):
-            state["messages"].append(HumanMessage(prose(options.words // 2, -turn)))
-            start, known = time.perf_counter(), len(records)
-            state = graph.invoke(state) if sync else runner.run(graph.ainvoke(state))
-            calls.append(arrivals[-1] - start)
-            if len(records) > known:
-                waited += sum(max(min(b, arrivals[-1]) - max(a, start), 0) for a, b in summaries)
-            if background:  # Otherwise nothing happens between turns.
-                time.sleep(options.turn)
-    del calls[0]  # It pays for imports.
-    return {
-        "compactions": len(records),
-        "summaries": len(summaries),
-        "waited, s": waited,
-        "all calls, s": sum(calls),
-        "longest call, s": max(calls),
-    }
+
+def session(conversations, tokens):
+    """One task, then the tool calls of recorded coding runs, end to end."""
+    runs = [c for c in conversations if c.kind == "coding" and c.messages[1].tool_calls]
+    steps = chain.from_iterable(run.messages[1 : run.calls[-1]] for run in runs)
+    messages, size = [runs[0].task], 0
+    for at, message in enumerate(steps):
+        if size > tokens and message.type == "ai":
+            break
+        messages.append(message.model_copy(update={"id": f"step-{at}"}))
+        size += prompt_tokens([message])
+    return messages
+
+
+def waited(contender, messages, window, speed):
+    writing = Simulated(speed)
+    summarizer = Strict(answer=writing, window=10**6, bill=lambda **tokens: None)
+    model, records, calls = Instant(window=window), [], []
+    if contender == "peer":
+        agent = summarization_tuned(Setting(model, summarizer, window, count=prompt_tokens))
+    else:
+        budget = Budget(background=contender == "background")
+        llm = BudgetedChatModel(
+            model, budget=budget, summarizer=summarizer, on_compaction=records.append
+        )
+    kept, done = [], 0
+    for at in (at for at, message in enumerate(messages) if message.type == "ai"):
+        start, known = time.perf_counter(), len(records)
+        if contender == "peer":
+            kept, done = (
+                agent.invoke({"messages": [*kept, *messages[done:at]]})["messages"][:-1],
+                at,
+            )
+        else:
+            llm.invoke(messages[:at], {"configurable": {"thread_id": f"{contender}-{window}"}})
+        if contender == "peer" or len(records) > known:
+            calls.append((start, time.perf_counter()))
+        if contender == "background":  # For the others, nothing happens between steps.
+            time.sleep(STEP_SECONDS / speed)
+    return sum(writing.busy(*call) for call in calls)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--turns", type=int, default=45)
-    parser.add_argument("--window", type=int, default=8_000)
-    parser.add_argument("--words", type=int, default=400, help="in a question and its answer")
-    parser.add_argument("--turn", type=float, default=1, help="seconds between turns")
-    parser.add_argument("--summary", type=float, default=2, help="seconds that a summary takes")
-    parser.add_argument("--entries", nargs="+", default=["wrapper", "node", "middleware"])
+    parser.add_argument("traces", type=Path)
+    parser.add_argument("--speed", type=float, default=40)
     options = parser.parse_args()
-    rows = [
-        {"entry": entry, "calls": "sync" if sync else "async", "background": str(background)}
-        | measure(entry, sync, background, options)
-        for entry in options.entries
-        for sync in (True, False)
-        for background in (False, True)
-    ]
-    table(f"{options.turns} turns of {options.words} words, window {options.window:,}", rows)
+    conversations, rows = load(options.traces), []
+    for window, windows in ((16_000, 8), (128_000, 3)):
+        messages = session(conversations, window * windows)
+        peer, *ours = (
+            waited(name, messages, window, options.speed)
+            for name in ("peer", "default", "background")
+        )
+        rows.append(
+            {
+                "Window": window,
+                "Messages": len(messages),
+                "Peer": peer,
+                "Ours": ours[0],
+                "Ours / peer": ratio(ours[0], peer),
+                "In the background": ours[1],
+                "That / peer": ratio(ours[1], peer),
+            }
+        )
+    table("Simulated seconds of waiting", rows)
 
 
 if __name__ == "__main__":

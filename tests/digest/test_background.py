@@ -63,7 +63,7 @@ class Chat:
             self.model,
             checkpointer=self.saver,
             store=self.store,
-            budget=Budget(background=True, trigger=0.6),
+            budget=Budget(background=True, trigger=0.6, auto_recall=False),
             summarizer=self.gate,
             on_compaction=self.records.append,
         )
@@ -84,6 +84,12 @@ class Chat:
     async def _say(self, words):
         await self.graph.ainvoke(*self.next(words))
         assert asyncio.all_tasks() == {asyncio.current_task()}
+
+    def until_folded(self):
+        while not digests(sent := self.say()):
+            self.gate.finish()
+            assert self.turns < 30
+        return sent
 
     def until_a_job_starts(self):
         while not jobs():
@@ -121,13 +127,15 @@ def waiting(monkeypatch):
 
 def test_calls_go_on_while_the_summary_is_written_and_a_later_one_applies_it(chat, gate):
     before = chat.model.requests[-1]
-    for _ in range(3):
+    for _ in range(8):
         assert chat.say()[: len(before)] == before
     assert not chat.records
     gate.finish()
+    chat.say()  # What was written covers too few of the turns by now.
+    gate.finish()
     sent = chat.say()
     assert "Summary number 1." in text(digests(sent))
-    assert len(gate.prompts) == len(chat.records) == 1
+    assert gate.times_read("<user>Turn 2 says") == len(chat.records) == 1
     assert chat.records[0]["summarizer"]["reused"]
     for turn in range(1, chat.turns + 1):
         whole = any(message.text.startswith(f"Turn {turn} says") for message in sent)
@@ -136,7 +144,7 @@ def test_calls_go_on_while_the_summary_is_written_and_a_later_one_applies_it(cha
 
 def test_a_call_that_would_not_fit_waits_for_the_job_and_repeats_none_of_it(chat, gate, waiting):
     calls = len(chat.model.requests)
-    caller = threading.Thread(target=chat.say, args=[2_000])
+    caller = threading.Thread(target=chat.say, args=[2_400])
     caller.start()
     assert waiting.wait(PATIENCE)
     assert len(chat.model.requests) == calls
@@ -161,19 +169,21 @@ def test_a_job_is_not_wasted_when_the_user_speaks_again(entry, gate):
     while not jobs():
         talk.send(*step(f"Result {len(talk.model.requests)}: {prose(120)}"))
     gate.finish()
-    assert digests(talk.send(AIMessage("Done."), HumanMessage("Now the next thing.")))
+    talk.send(AIMessage("Done."), HumanMessage("Now the next thing."))
+    while not talk.records:
+        gate.finish()
+        talk.send(*step(prose(120)))
     assert gate.times_read("Result 1:") == 1
 
 
 def test_another_worker_neither_repeats_the_job_nor_misses_its_result(chat, gate):
-    [first] = jobs()
+    running = jobs()
     chat.change_worker()
     chat.say()
-    for job in {*jobs()} - {first}:
-        job.join(PATIENCE)
+    assert jobs() == running
     gate.finish()
-    assert digests(chat.say())
-    assert len(gate.prompts) == 1
+    chat.until_folded()
+    assert gate.times_read("<user>Turn 2 says") == 1
 
 
 def test_the_job_of_a_worker_that_died_is_taken_over(chat, gate, monkeypatch):
@@ -187,9 +197,9 @@ def test_the_job_of_a_worker_that_died_is_taken_over(chat, gate, monkeypatch):
 def test_a_job_that_fails_falls_back_and_is_not_tried_on_every_turn(chat, gate):
     gate.error = TimeoutError("the secret error text")
     gate.finish()
-    assert "secret" not in text(chat.say())
+    assert "secret" not in text(chat.until_folded())
     assert chat.records[0]["summarizer"]["failure"] == "it raised TimeoutError"
-    assert len(gate.prompts) == 1
+    assert gate.times_read("<user>Turn 2 says") == 2  # It is retried once.
 
 
 def test_a_job_does_not_undo_forget(chat, gate):
@@ -210,13 +220,14 @@ def test_a_job_does_not_undo_forget_where_there_is_no_store(entry, gate):
     chat.until_a_job_starts()
     forget(chat.name)
     gate.finish()
-    assert not digests(chat.say())
+    chat.until_folded()
+    assert gate.times_read("<user>Turn 2 says") == 2
 
 
 async def test_cancelling_a_call_that_waits_leaves_the_job_to_the_next(entry, gate, waiting):
     chat = Chat(entry, gate, sync=True)
     chat.until_a_job_starts()
-    call = asyncio.create_task(chat.graph.ainvoke(*chat.next(2_000)))
+    call = asyncio.create_task(chat.graph.ainvoke(*chat.next(2_400)))
     assert await asyncio.to_thread(waiting.wait, PATIENCE)
     call.cancel()
     with pytest.raises(asyncio.CancelledError):

@@ -122,7 +122,7 @@ def test_its_no_is_believed_and_its_failure_leaves_the_message_itself():
     until_notes_are_hidden(talk.send)
     assert not recalled(asks(talk, "Is a risotto by a canal romantic?"))
     notes.words = RuntimeError("429")
-    assert FACT in recalled(asks(talk, "Which canal did we mean, the risotto one, last time?"))
+    assert FACT in recalled(asks(talk, "Which osteria did we mean last time?"))
 
 
 def test_hidden_notes_survive_a_restart_and_forget_deletes_them(entry):

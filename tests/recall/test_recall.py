@@ -277,11 +277,18 @@ def test_a_call_id_that_a_recall_once_used_hides_nothing():
         ({"ref": "nope@3"}, "Nothing that was cut has ref='nope@3'. Try a query."),
         ({"ref": "said@99"}, "That text ends at 6."),
         ({"ref": "ref=said", "query": None}, "Hello."),
-        ({"ref": "nope", "query": "hello"}, "[assistant] Hello."),
     ],
 )
 def test_a_mistaken_call_gets_a_plain_reply(args, reply):
     assert recaller(shed([AIMessage("Hello.", id="said")]))(**args) == reply
+
+
+def test_a_query_is_tried_where_the_ref_is_wrong():
+    assert "[assistant] Hello." in recaller(shed([AIMessage("Hello.")]))(ref="nope", query="hello")
+
+
+def test_it_returns_nothing_that_was_not_shed():
+    assert "kiln" not in recaller({"messages": [AIMessage("The kiln cracked.")]})(query="kiln")
 
 
 def test_it_says_so_when_originals_are_gone():

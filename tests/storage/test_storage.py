@@ -15,7 +15,7 @@ from langchain_context_budget.storage.memory import Memory
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.support import format_1
 from tests.support.agents import agent_on, saved_messages, stored, thread
-from tests.support.conversation import Prompts, chat, digests, opening, prose, step, text
+from tests.support.conversation import Prompts, chat, digests, opening, part, prose, step, text
 from tests.support.recalling import recaller
 
 _names = count()
@@ -260,6 +260,6 @@ def test_a_summary_of_format_1_becomes_the_first_notes_and_its_originals_stay(en
     more = [HumanMessage("Go on."), *(message for n in range(12) for message in chat(n))]
     state = graph.invoke(state | {"messages": [*state["messages"], *more]}, format_1.THREAD)
     (digest,) = digests(model.requests[-1])
-    assert digest.text.count("<notes>\nThe pots are not fired yet.") == 2
+    assert part(model.requests[-1], "notes")[0] == "The pots are not fired yet."
     assert "exact_values" not in digest.text and "Understood." not in text(model.requests[-1])
     assert "kiln_7 cracked" in recaller(state, format_1.THREAD, store)(ref=kept["ref"])
