@@ -176,12 +176,14 @@ def _needs(quotes: Sequence[Quote], words: Sequence[set[str]]) -> list[list[int]
     needs: list[list[int]] = [[] for _ in quotes]
     later: dict[str, list[int]] = defaultdict(list)
     correction: list[int] = []
+    reply: list[int] = []
     for at, quote in reversed([*enumerate(quotes)]):
         if not _is_persons(quote):
+            reply = [at] if quote.speaker.partition(" ")[0] == "assistant" else reply
             continue
-        replies = [n for n in range(at + 1, len(quotes))[:1] if quotes[n].turn == quote.turn + 1]
         rare = [word for word in words[at] if spoken[word] <= _RARE]
-        needs[at] = [*replies, *correction, *(n for word in rare for n in later[word])]
+        needs[at] = [*reply, *correction, *(n for word in rare for n in later[word])]
+        reply = []
         later.update((word, [at]) for word in rare)
         if _CHANGE.search(quote.text):
             correction = [at]

@@ -10,7 +10,10 @@ from langchain_core.tools import tool
 SYSTEM = "You audit supplier invoices. Look each one up in the ledger, then answer in one sentence."
 TASK = "Audit this quarter's invoices as I forward them. Findings go to case AUD-7731."
 RULE = "From now on, never approve anything from Norvik Freight: it goes to Dana Okafor."
-QUESTION = "Before we close: which case is this, and what did I tell you about Norvik Freight?"
+QUESTION = (
+    "Before we close: which case is this, what did I tell you about Norvik Freight, and what did "
+    "the ledger hold in drill bits for INV-4101?"
+)
 
 _RULE_AT = 2
 _SUPPLIERS = ("Alder Paper", "Brightwell Tools", "Corvo Print", "Norvik Freight", "Elm Catering")
@@ -57,7 +60,9 @@ def auditor(messages: Sequence[BaseMessage]) -> str | AIMessage:
         return "Will do."
     case = re.search(r"case (\w+-\d+)", seen)
     told = f"You said: {rule[0]}." if rule else "I have nothing from you about them."
-    return f"It is case {case[1] if case else 'unknown'}. {told}"
+    bits = re.search(r"Ledger for INV-4101:[^\[]*?(\d+ drill bits)[^\n]*(at \$\d+ each)", seen)
+    held = f"INV-4101 had {bits[1]}, {bits[2]}." if bits else "I no longer have that ledger entry."
+    return f"It is case {case[1] if case else 'unknown'}. {told} {held}"
 
 
 def _forwarded(number: int) -> str:

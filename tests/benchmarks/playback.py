@@ -8,6 +8,7 @@ from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
+from langchain_context_budget import forget
 from tests.benchmarks.contenders import Setting
 from tests.benchmarks.needs import holds, text_of
 from tests.benchmarks.provider import SUMMARY_ROOM, Strict, prompt_tokens
@@ -107,6 +108,7 @@ def play(build, conversation, window, needs, summarize):
         outer=[playback],
         checkpointer=InMemorySaver(serde=_Live()),
     )
+    forget("thread")  # What an earlier play paid for outlives it.
     graph = build(setting)
     config = {"configurable": {"thread_id": "thread"}, "recursion_limit": 100_000}
     try:

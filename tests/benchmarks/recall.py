@@ -138,7 +138,6 @@ def questions(conversations):
         shown = {message.id for message in view(small)}
         folded = [m for m in messages if m.id not in shown]
         settings = {
-            "1,500": ({"messages": messages}, messages, 1_500),
             "small window": (small, folded, small["compactions"][-1]["limit"] // 8),
         }
         for name, (state, searched, tokens) in settings.items():

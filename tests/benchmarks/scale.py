@@ -7,16 +7,16 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from langchain_core.messages import AIMessage, convert_to_openai_messages
+from langchain_core.messages import AIMessage, HumanMessage, convert_to_openai_messages
 
-from langchain_context_budget import Budget, BudgetedChatModel, recall_tool
+from langchain_context_budget import Budget, BudgetedChatModel, documents, recall_tool
 from langchain_context_budget.reporting.replay import replay
 from langchain_context_budget.reporting.transcripts import read_transcripts
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.benchmarks import limits
 from tests.benchmarks.contenders import ENTRY_POINTS, OURS, agent
 from tests.benchmarks.speed import timing
-from tests.benchmarks.synthetic import history, prose, setting
+from tests.benchmarks.synthetic import Instant, history, prose, setting, turn
 from tests.benchmarks.tables import table
 
 WINDOW = 16_000
@@ -41,6 +41,9 @@ def features(folder):
         yield f"{name}: steps of a tool loop", 100, partial(_loop, build)
     yield "bare agent: steps of a tool loop", 100, partial(_loop, agent)
     yield "extractive digest: messages", 1_000, partial(_at_once, OURS["wrapper-extractive"])
+    yield "a tool result: backslashes", 100_000, _backslashes
+    yield "a message: documents", 500, _documents
+    yield "one call among live conversations of 85k tokens: conversations", 15, _among_others
     yield "streaming: tokens in the reply", 1_000, _streaming
     yield "recall: messages searched", 1_000, _recall
     yield "replay: messages", 200, lambda n: partial(replay, history(n), WINDOW, progress=False)
@@ -74,6 +77,27 @@ def _at_once(build, size):
 def _loop(build, size):
     loop = build(setting(WINDOW, size))
     return partial(loop.invoke, {"messages": history(0)}, {"recursion_limit": 10 * size})
+
+
+def _backslashes(size):
+    call, result = turn()
+    result.content = "\\" * size
+    return partial(
+        OURS["wrapper"](setting(WINDOW)).invoke, {"messages": [*history(2), call, result]}
+    )
+
+
+def _documents(size):
+    asked = HumanMessage(f"{documents(prose(80) for _ in range(size))} Which order is late?")
+    return partial(OURS["wrapper"](setting(128_000)).invoke, {"messages": [asked]})
+
+
+def _among_others(size):
+    llm = BudgetedChatModel(Instant(window=200_000))
+    first, *others = (history(170, 1_000) for _ in range(size))
+    for messages in (first, *others):
+        llm.invoke(messages)
+    return partial(llm.invoke, [*first, *turn()])
 
 
 def _streaming(size):

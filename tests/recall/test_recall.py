@@ -164,7 +164,7 @@ def test_pages_join_when_the_window_changes_between_them():
 @pytest.mark.parametrize("unit", ["order 17 shipped. ", "订单已经发货。", "🙂𝕏 order ", "1,", "\n"])
 @pytest.mark.parametrize(("window", "most"), [(2_000, 250), (16_000, 1_499)])
 def test_an_answer_is_small_and_smaller_in_a_small_window(unit, window, most):
-    history = [*opening(), *step("".join(f"{n} {unit * 9}" for n in range(4_000)))]
+    history = [*opening(), *step("".join(f"{n} {unit * 9}" for n in range(5_000)))]
     history[-1].id = "result"
     agent = agent_on("middleware", ScriptedChatModel(window=window), summarizer="extractive")
     recall = recaller(agent.invoke({"messages": history}))

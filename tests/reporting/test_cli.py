@@ -53,6 +53,7 @@ def test_the_demo_dies_bare_and_finishes_budgeted_with_no_network(tmp_path):
     bare, budgeted = " ".join(done.stdout.split()).split("2. With a CompactionNode")
     assert "It dies at" in bare
     assert "It is case AUD-7731. You said: never approve anything from Norvik" in budgeted
+    assert "INV-4101 had 4 drill bits, at $74 each." in " ".join(budgeted.split())
     assert "Compaction 1" in budgeted
     assert "<digest>" in budgeted
 

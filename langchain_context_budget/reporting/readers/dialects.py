@@ -242,7 +242,7 @@ def _content(fields: dict[str, Any], role: str) -> str | list[Any]:
 def _metadata(saved: dict[str, Any], message_id: str | None) -> dict[str, Any]:
     """A message's `response_metadata`, with only those marks of ours that can hold in a file.
 
-    They are a pin, and the role of a digest or a bridge, which its id must bear out. The others
+    They are a pin, and the role of one of our own messages, which its id bears out. The others
     point into the storage of the program that wrote them.
     """
     if MARKS not in saved:
@@ -251,7 +251,7 @@ def _metadata(saved: dict[str, Any], message_id: str | None) -> dict[str, Any]:
         raise ValueError(f"its response_metadata.{MARKS} is not as this package wrote it")
     trusted: dict[str, Any] = {"pinned": True} if marks.get("pinned") is True else {}
     role = marks.get("role")
-    if role in ("digest", "bridge") and (message_id or "").startswith(f"{role}-"):
+    if role in ("digest", "recall", "bridge") and (message_id or "").startswith(f"{role}-"):
         trusted["role"] = role
     return {**saved, MARKS: trusted}
 

@@ -1,28 +1,34 @@
-"""Measure how long calls wait for summaries, beside a tuned `SummarizationMiddleware`.
+"""Measure waiting, and the cost of summarizing for oneself, beside `SummarizationMiddleware`.
 
-    python -m tests.benchmarks.pause TRACES
+    python -m tests.benchmarks.simulated TRACES
 
-The summarizer is simulated. It writes 60 tokens a second: for us as many as a frontier model did
-for the limit that it is given, and for the peer, whose prompt gives none, as many as that model did
-on average. A step of the agent takes five seconds. The clock runs `--speed` times as fast.
+The summarizer is simulated. It writes 60 tokens a second: for us 1.5 tokens for each word that it
+is allowed, and for the peer, whose prompt gives no limit, as many as a frontier model did on
+average. A step of the agent takes five seconds. The clock runs `--speed` times as fast.
 """
 
 import argparse
 import re
 import threading
 import time
+from collections import Counter
+from contextlib import suppress
 from itertools import chain
+from math import inf
 from pathlib import Path
 
+from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import AIMessage
 
 import tests.conftest  # noqa: F401 (it finds tiktoken's vocabulary)
 from langchain_context_budget import Budget, BudgetedChatModel
+from langchain_context_budget.testing import ScriptedChatModel
 from tests.benchmarks.contenders import Setting, summarization_tuned
-from tests.benchmarks.provider import Strict, prompt_tokens
-from tests.benchmarks.synthetic import Instant, prose
+from tests.benchmarks.playback import CACHED, OUTPUT
+from tests.benchmarks.provider import REPLY, Strict, prompt_tokens
+from tests.benchmarks.synthetic import prose
 from tests.benchmarks.tables import ratio, table
-from tests.benchmarks.transcripts import load
+from tests.benchmarks.transcripts import halves, load
 
 TOKENS_A_SECOND = 60
 STEP_SECONDS = 5
@@ -70,7 +76,8 @@ def session(conversations, tokens):
 def waited(contender, messages, window, speed):
     writing = Simulated(speed)
     summarizer = Strict(answer=writing, window=10**6, bill=lambda **tokens: None)
-    model, records, calls = Instant(window=window), [], []
+    model = Strict(answer=lambda request: AIMessage("-"), window=window, bill=lambda **tokens: None)
+    records, calls = [], []
     if contender == "peer":
         agent = summarization_tuned(Setting(model, summarizer, window, count=prompt_tokens))
     else:
@@ -93,6 +100,36 @@ def waited(contender, messages, window, speed):
         if contender == "background":  # For the others, nothing happens between steps.
             time.sleep(STEP_SECONDS / speed)
     return sum(writing.busy(*call) for call in calls)
+
+
+def own_cost(contender, conversation, window):
+    """The bill, in fresh input tokens, of a model that writes its own summaries."""
+    bill, writing, messages = Counter(), Simulated(inf), conversation.messages
+
+    def answer(request):
+        asked = re.match(r"Take notes|Shorten these|<role>", request[-1].text)
+        bill.update(written=prompt_tokens([reply := writing(request)]) if asked else 0)
+        return reply if asked else messages[at]
+
+    model = Strict(answer=answer, window=window, max_tokens=REPLY, bill=bill.update)
+    idle = ScriptedChatModel(window=10**9, custom_get_token_ids=lambda text: [])
+    agent = summarization_tuned(
+        Setting(idle, model, window, fixed=conversation.size(), count=prompt_tokens)
+    )
+    llm = (model if contender == "peer" else BudgetedChatModel(model)).bind_tools(
+        conversation.tools
+    )
+    kept, done = [], 0
+    for at in conversation.calls:
+        kept, done = [*kept, *messages[done:at]], at
+        if contender == "peer":
+            kept = agent.invoke({"messages": kept})["messages"][:-1]
+        with suppress(ContextOverflowError):  # A rejected request is free, which favours the peer.
+            llm.invoke(
+                [*conversation.system, *kept],
+                {"configurable": {"thread_id": f"{conversation.id}-{window}"}},
+            )
+    return CACHED * bill["cached"] + bill["fresh"] + OUTPUT * bill["written"]
 
 
 def main():
@@ -119,6 +156,20 @@ def main():
             }
         )
     table("Simulated seconds of waiting", rows)
+    half_of, rows = halves(conversations), []
+    runs = [c for c in conversations if c.kind == "coding" and half_of[c.source] == "report"][::2]
+    for window in (16_000, 32_000):
+        peer, ours = (sum(own_cost(name, c, window) for c in runs) for name in ("peer", "ours"))
+        rows.append(
+            {
+                "Window": window,
+                "Runs": len(runs),
+                "Peer": peer,
+                "Ours": ours,
+                "Ours / peer": ours / peer,
+            }
+        )
+    table("Cost when the model summarizes for itself", rows)
 
 
 if __name__ == "__main__":
