@@ -97,7 +97,7 @@ def _recall(state: Any, config: RunnableConfig, query: str, ref: str, count: Cou
         *(Said(*pair, found) for pair, found in zip(leading, sources_of(leading), strict=True)),
         *earlier.said,
     ]
-    refs = earlier.saved | _refs_shed(records, said)
+    refs = _refs_shed(records, said) | earlier.saved
     shed = [one for one in said if one.ref in refs and "ref" not in marks_of(one.message)]
     missing = "" if earlier.complete else _INCOMPLETE
     if ref and (page := _page(ref, shed, tokens, count)):

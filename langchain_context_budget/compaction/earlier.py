@@ -1,11 +1,12 @@
 """Gather a thread's earlier conversation for recall, from its transcript and from storage."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, compress, islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
@@ -13,14 +14,15 @@ from langchain_core.messages import BaseMessage
 
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.flow import Flow
-from langchain_context_budget.messages.history import History
+from langchain_context_budget.messages.history import History, hash_of
 from langchain_context_budget.messages.marks import marks_of, ref_of
 from langchain_context_budget.messages.text import calls_of
 from langchain_context_budget.recall.sources import Source, notes_in, sources_of
 from langchain_context_budget.storage import originals
 from langchain_context_budget.storage.entries import ThreadStorage, on_forget
 
-_CACHED_CHARACTERS = 64 * 2**20
+_CACHED_CHARACTERS = 128 * 2**20
+_EDITS = ("media", "tool_results", "documents", "clip", "excerpt", "reasoning")
 
 
 class Said(NamedTuple):
@@ -32,16 +34,45 @@ class Said(NamedTuple):
 
 
 @dataclass(frozen=True)
+class _Folded:
+    """The messages that were saved in storage.
+
+    Attributes:
+        turns: Those that rewrites took out of the transcript, in order.
+        others: Those that were only edited, or that no transcript ever held.
+    """
+
+    turns: list[Said]
+    others: list[Said]
+    by_ref: dict[str, Said]
+
+    @classmethod
+    def of(cls, rewrites: Sequence[Compaction], saved: Sequence[Said]) -> _Folded:
+        """Put them in the order in which they folded. A stubbed result was saved before that."""
+        by_ref = {one.ref: one for one in saved}
+        by_id = by_ref | {one.message.id: one for one in saved if one.message.id}
+        steps = (s for record in rewrites for s in record["steps"] if s["step"] not in _EDITS)
+        turns = [by_id[id] for step in steps for id in step["ids"] if id in by_id]
+        placed = {one.ref for one in turns}
+        return cls(turns, [one for one in saved if one.ref not in placed], by_ref)
+
+    @cached_property
+    def sources(self) -> list[Source]:
+        return [*_sources(self.turns)]
+
+
+@dataclass(frozen=True)
 class Earlier:
     """A whole conversation, in order, with stubs whole and the digest its turns again.
 
     Attributes:
-        saved: The refs of the messages that came from storage.
+        before: What stands ahead of the digest, or all of a transcript that is kept.
         complete: Whether storage had all that a rewrite took out of the transcript.
     """
 
-    said: list[Said]
-    saved: set[str]
+    before: list[Said]
+    folded: _Folded
+    after: list[Said]
     complete: bool
 
     @classmethod
@@ -65,36 +96,38 @@ class Earlier:
         ]
         found = yield from _saved(storage, [*dict.fromkeys([*needed, *others])], records, history)
         if not found:
-            return cls(present, set(), not needed)
-        saved = [*chain.from_iterable(found.values())]
-        by_ref = {one.ref: one for one in saved}
-        by_id = by_ref | {one.message.id: one for one in saved if one.message.id}
-        ids = (
-            id
-            for record in rewrites
-            for step in record["steps"]
-            if step["step"] not in _EDITS
-            for id in step["ids"]
-        )
-        folded = [*filter(None, map(by_id.get, ids))]
-        placed = {one.ref for one in chain(folded, present)}
-        folded = [*(one for one in saved if one.ref not in placed), *folded]
+            return cls(present, _Folded([], [], {}), [], not needed)
+        key = hash_of(repr((len(rewrites), *found)))
+        if not (kept := _cached(storage, [key])):  # It changes only with a compaction.
+            folded = _Folded.of(rewrites, [*chain.from_iterable(found.values())])
+            kept[key] = _keep(storage, key, [folded], 200 * len(folded.by_ref))
+        (folded,) = kept[key]
         at = next(
             (at for at, one in enumerate(present) if marks_of(one.message).get("role") == "digest"),
             0,
         )
         whole = [
-            by_ref.get(one.ref, one) if "ref" in marks_of(one.message) else one for one in present
+            folded.by_ref.get(one.ref, one) if "ref" in marks_of(one.message) else one
+            for one in present
         ]
-        return cls([*whole[:at], *folded, *whole[at:]], {*by_ref}, {*needed} <= found.keys())
+        here = {one.ref for one in present}
+        elsewhere = [one for one in folded.others if one.ref not in here]
+        return cls([*whole[:at], *elsewhere], folded, whole[at:], {*needed} <= found.keys())
+
+    @property
+    def said(self) -> list[Said]:
+        """All its messages."""
+        return [*self.before, *self.folded.turns, *self.after]
+
+    @property
+    def saved(self) -> Set[str]:
+        """The refs of the messages that came from storage."""
+        return self.folded.by_ref.keys()
 
     @cached_property
     def sources(self) -> list[Source]:
         """All that can be recalled of it."""
-        return [*chain.from_iterable([one.sources for one in self.said])]
-
-
-_EDITS = ("media", "tool_results", "documents", "clip", "excerpt", "reasoning")
+        return [*_sources(self.before), *self.folded.sources, *_sources(self.after)]
 
 
 def hidden_notes(
@@ -110,6 +143,10 @@ def hidden_notes(
         for key in filter(texts.__contains__, missing):
             found[key] = _keep(storage, key, notes_in(texts[key]), len(texts[key]))
     return [*chain.from_iterable(found.get(key, ()) for key in keys)]
+
+
+def _sources(said: Iterable[Said]) -> Iterator[Source]:
+    return chain.from_iterable(map(attrgetter("sources"), said))
 
 
 def _said(history: History, first: int) -> Iterator[Said]:

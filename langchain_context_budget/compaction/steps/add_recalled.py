@@ -119,12 +119,13 @@ def _lines(
     passages = fitting(unseen(matches.passages), sources, left, count, refs=refs)
     passages = yield from _as_given(draft, earlier, passages)
     history = draft.request.history
-    results = {source.ref for source, _ in passages if source.speaker == "tool"} - earlier.saved
+    results = {s.ref for s, _ in passages if s.speaker == "tool" and s.ref not in earlier.saved}
     # The first place of an equal message is sure to come before the user's.
+    places = reversed(range(len(history) if results else 0))
     names = {
-        ref_of(history.messages[at], history.keys[at]): history.chains[at]
-        for at in reversed(range(len(history)))
-        if history.keys[at][:REF_LENGTH] in results
+        ref: history.chains[at]
+        for at in places
+        if (ref := history.keys[at][:REF_LENGTH]) in results
     }
     return [
         *lines,
