@@ -147,7 +147,7 @@ class Call:
             except BudgetExceededError, GraphBubbleUp:  # The second is an interrupt or a handoff.
                 raise
             except Exception as error:
-                failure, overflow = error, overflow_in(error)
+                failure, overflow = error, overflow_in(error, draft.messages)
             if not overflow:
                 break
             draft = self._learn(draft, watcher, overflow, again=retries > 0)

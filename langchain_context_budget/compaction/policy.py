@@ -104,7 +104,9 @@ class Policy:
 
     def draft(self, request: Request, record: Compaction | None = None) -> Draft:
         """The request as it stands under the record in force."""
-        return Draft(request, View.of(record), self.metered, self.metered.room(request.kwargs))
+        thread = request.storage.thread
+        metered = self.metered.for_conversation(request.history, "" if thread == "none" else thread)
+        return Draft(request, View.of(record), metered, metered.room(request.kwargs))
 
     def admit(
         self, draft: Draft, reason: Reason | None = None, focus: str | None = None

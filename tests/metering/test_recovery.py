@@ -39,8 +39,8 @@ def assert_each_retry_is_smaller(requests):
 def test_a_window_smaller_than_published_is_learned_from_one_refusal(serve, kind, start):
     server = serve(kind, window=4_000)
     thread = chat(start(server.model()), 50)
-    # The Responses API states no figure, and a guess holds for one call.
-    assert len(server.rejections) == 1 or kind is OpenAIResponses
+    # The Responses API states no figure, and a guess is kept only from the second refusal.
+    assert len(server.rejections) == 1 + (kind is OpenAIResponses)
     assert thread.records[0]["reason"] == "overflow"
     assert all(TASK in request.text for request in server.requests)
 
