@@ -2,10 +2,12 @@
 
 from langchain_context_budget import testing
 from langchain_context_budget.adapters.chat_model import BudgetedChatModel
+from langchain_context_budget.adapters.commands import compact_tool
 from langchain_context_budget.adapters.node import CompactionNode
+from langchain_context_budget.adapters.state import BudgetState
 from langchain_context_budget.adapters.tools import recall_tool
-from langchain_context_budget.budget import Budget
-from langchain_context_budget.compaction.records import BudgetState, Compaction
+from langchain_context_budget.budget import Budget, SheddingStep
+from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.compaction.view import view
 from langchain_context_budget.messages.documents import documents
 from langchain_context_budget.messages.marks import pin
@@ -28,7 +30,9 @@ __all__ = [
     "CompactionLog",
     "CompactionNode",
     "Reading",
+    "SheddingStep",
     "aforget",
+    "compact_tool",
     "documents",
     "forget",
     "pin",

@@ -4,7 +4,7 @@ One that has moved raises an error here, and is never taken for an answer. (The 
 overrides protected methods, as any subclass of `BaseChatModel` does.)
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackManager
@@ -64,6 +64,18 @@ def sdk_client(llm: BaseChatModel) -> Any:
 def ollama_http_client(llm: Any) -> Any:
     """The HTTP client inside `ChatOllama`. The SDK's own methods take no timeout."""
     return llm._client._client
+
+
+def is_configurable_model(model: object) -> bool:
+    """Whether this is what `init_chat_model(configurable_fields=...)` returns."""
+    return type(model).__name__ == "_ConfigurableModel"
+
+
+def configuration_of(
+    model: Any, config: RunnableConfig
+) -> tuple[dict[str, Any], Sequence[tuple[str, Sequence[Any], Mapping[str, Any]]]]:
+    """What such a model would pass to `init_chat_model`, and the methods it would then call."""
+    return model._default_config | model._model_params(config), model._queued_declarative_operations
 
 
 def hidden(config: RunnableConfig) -> RunnableConfig:

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Sequence
 from contextlib import aclosing, closing
 from functools import partial
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from langchain_core.callbacks import Callbacks
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
@@ -16,12 +16,14 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langgraph.store.base import BaseStore
+from langgraph.types import interrupt
 from pydantic import Field, SkipValidation
 
 from langchain_context_budget.adapters import streams
 from langchain_context_budget.adapters.budgeter import Budgeter
 from langchain_context_budget.adapters.call import Call, Send
-from langchain_context_budget.adapters.listeners import Listener
+from langchain_context_budget.adapters.commands import clients_order, forget_and_stop
+from langchain_context_budget.adapters.listeners import Listener, ReadingListener
 from langchain_context_budget.adapters.proxy import ChatProxy, swapped, with_inner_signature
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.compaction.records import Compaction
@@ -29,7 +31,9 @@ from langchain_context_budget.digest.summarizer import SummarizerLike
 from langchain_context_budget.flow import Flow, Io, adrive, drive, io
 from langchain_context_budget.messages.marks import annotated
 from langchain_context_budget.messages.turns import as_messages
+from langchain_context_budget.metering.bindings import BudgetLike, ModelLike, as_budget, as_model
 from langchain_context_budget.metering.reading import Reading
+lazy from langchain_context_budget.adapters.routing import RoutedChatModel
 
 
 class BudgetedChatModel(ChatProxy):
@@ -40,50 +44,71 @@ class BudgetedChatModel(ChatProxy):
     tasks.
 
     Args:
-        llm: The model that answers.
-        budget: The settings.
+        llm: The model that answers, or its name. It may have bound tools, fallbacks or
+            configurable fields, and each call is budgeted for the model that it goes to.
+        budget: The settings, a window alone, or a function from the run's config to either.
         summarizer: A chat model, a model's name, a runnable or function from a prompt to a
             summary, or `"extractive"`. By default `llm` itself.
         store: Where to remember compactions, for other workers and across restarts. By default in
             bounded memory.
         on_compaction: Called with each `Compaction`.
+        on_reading: Called with the `Reading` of each request as it is sent.
     """
 
-    budget: Budget = Budget()
+    budget: SkipValidation[BudgetLike] = Budget()
     summarizer: SkipValidation[SummarizerLike | None] = None
     store: BaseStore | None = Field(default=None, exclude=True)
     on_compaction: Listener | None = Field(default=None, exclude=True)
+    on_reading: ReadingListener | None = Field(default=None, exclude=True)
 
     _budgeter: Budgeter
     _budgeted: BaseChatModel  # Unlike `llm`, the same in the copies that `bind_tools` makes.
     _tools: Sequence[Any] = ()
 
+    def __new__(cls, llm: object = None, **fields: Any) -> Self:
+        # The class depends on the model, so one that is given by name is built here.
+        model = None if llm is None else as_model(cast(ModelLike, llm))
+        routed = not isinstance(model, BaseChatModel | None)
+        made: Any = ChatProxy.__new__(RoutedChatModel if routed else cls, model)
+        vars(made)["llm"] = model
+        return cast(Self, made)
+
     def __init__(
         self,
-        llm: BaseChatModel,
+        llm: ModelLike,
         *,
-        budget: Budget | None = None,
+        budget: BudgetLike | None = None,
         summarizer: SummarizerLike | None = None,
         store: BaseStore | None = None,
         on_compaction: Listener | None = None,
+        on_reading: ReadingListener | None = None,
         **settings: Any,
     ) -> None:
-        own = {"summarizer": summarizer, "store": store, "on_compaction": on_compaction}
-        super().__init__(llm, budget=budget or Budget(), **own, **settings)
+        super().__init__(
+            as_model(self.llm),
+            budget=as_budget(budget) or Budget(),
+            summarizer=summarizer,
+            store=store,
+            on_compaction=on_compaction,
+            on_reading=on_reading,
+            **settings,
+        )
         self._reset()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
+        super().__setattr__(name, (as_budget(value) or Budget()) if name == "budget" else value)
         if name in self._own_fields():
             self._reset()
 
     def _reset(self) -> None:
-        self._budgeter = Budgeter(self.budget, self.summarizer, self.on_compaction)
+        self._budgeter = Budgeter(self.budget, self.summarizer, self.on_compaction, self.on_reading)
         self._budgeted = self.llm
 
-    def measure(self, messages: LanguageModelInput, **call_kwargs: Any) -> Reading:
+    def measure(
+        self, messages: LanguageModelInput, config: RunnableConfig | None = None, **call_kwargs: Any
+    ) -> Reading:
         """The reading of a request as given, before any shedding. Sends and changes nothing."""
-        return self._call(self._messages(messages), None, call_kwargs).measure()
+        return self._call(self._messages(messages), config, call_kwargs).measure()
 
     def compact(
         self,
@@ -128,7 +153,7 @@ class BudgetedChatModel(ChatProxy):
     ) -> AIMessage:
         """The async form of `invoke`."""
         messages = self._messages(input)
-        light = self._budgeter.policy(self._budgeted, kwargs).is_light(messages)
+        light = self._budgeter.is_light(self._budgeted, kwargs, messages)
         return await adrive(self._invoke(messages, config, kwargs), light=light)
 
     def stream(
@@ -217,10 +242,8 @@ class BudgetedChatModel(ChatProxy):
     def _call(
         self, messages: list[BaseMessage], config: RunnableConfig | None, kwargs: dict[str, Any]
     ) -> Call:
-        if (tools := self._tools) and not kwargs.keys() & {"tools", "functions", "toolConfig"}:
-            kwargs = {"tools": tools, **kwargs}  # The inner model keeps them in a field.
         return self._budgeter.open(
-            self._budgeted, messages, kwargs, ensure_config(config), self.store, tools=tools
+            self._budgeted, messages, kwargs, ensure_config(config), self.store, tools=self._tools
         )
 
     def _compact(
@@ -242,6 +265,10 @@ class BudgetedChatModel(ChatProxy):
         streams: bool = False,
     ) -> Flow[tuple[Any, Call]]:
         call = self._call(messages, config, kwargs)
+        if order := clients_order(call.request.config):  # A chat model can only answer, or stop.
+            if order.action == "forget":
+                yield from forget_and_stop(call.request.config, self.store)
+            interrupt({"compaction": (yield from call.compact(order.focus))})
         return (yield from call.send(send, streams=streams)), call
 
     def _invoke(

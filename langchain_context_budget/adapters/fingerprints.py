@@ -38,6 +38,11 @@ def fingerprint(
     return hash_of(_describe(parts, _DEPTH))
 
 
+def description(settings: dict[str, Any]) -> str:
+    """A text, good in this process, that is the same for the same settings."""
+    return _describe(_frozen(settings), _DEPTH)
+
+
 def _describe(value: Any, depth: int) -> str:
     """Plain values go by what they hold, and an object keeps the name that it was first given."""
     if value is None or isinstance(value, str | int | float):

@@ -1,30 +1,34 @@
 """The middleware for `create_agent`. This module needs the `langchain` extra."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, NotRequired, cast
+from typing import Any, NotRequired, cast
 
-from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
-from langchain_context_budget.adapters.budgeter import Budgeter
+from langchain_context_budget.adapters.budgeter import Budgeter, next_reading
 from langchain_context_budget.adapters.call import Call
+from langchain_context_budget.adapters.commands import clients_order, forget_and_stop
 from langchain_context_budget.adapters.handlers import Handler, Intercepted, intercepting
-from langchain_context_budget.adapters.listeners import Listener
+from langchain_context_budget.adapters.listeners import Listener, ReadingListener
+from langchain_context_budget.adapters.state import Records
 from langchain_context_budget.adapters.tools import recall_tool
-from langchain_context_budget.budget import Budget
-from langchain_context_budget.compaction.records import Compaction, merge_records
+from langchain_context_budget.compaction.records import Compaction
+from langchain_context_budget.compaction.toolset import Toolset
 from langchain_context_budget.digest.summarizer import SummarizerLike
 from langchain_context_budget.flow import Flow, Io, adrive, drive, io
 from langchain_context_budget.internals import as_inside, model_node
 from langchain_context_budget.messages.marks import annotated
 from langchain_context_budget.messages.splices import holds_marker
+from langchain_context_budget.messages.turns import as_messages
+from langchain_context_budget.metering.bindings import BudgetLike, ModelLike, as_model
+from langchain_context_budget.metering.reading import Reading
 
 try:
     from langchain.agents.middleware import (
@@ -57,7 +61,7 @@ _compacting = ContextVar("compacting", default=False)
 class BudgetAgentState(AgentState[Any]):
     """An agent's state, and the log of its compactions."""
 
-    compactions: NotRequired[Annotated[list[Compaction], merge_records]]
+    compactions: NotRequired[Records]
 
 
 class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
@@ -67,9 +71,11 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
     middleware that changes the model or enlarges the request, so that it sees their work.
 
     Args:
-        budget: The settings.
+        budget: The settings, a window alone, or a function from the run's config to either.
         summarizer: As for `BudgetedChatModel`.
+        recall: Give the agent the `recall` tool.
         on_compaction: Called with each `Compaction`.
+        on_reading: Called with the `Reading` of each request as it is sent.
     """
 
     state_schema = BudgetAgentState
@@ -77,12 +83,16 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
     def __init__(
         self,
         *,
-        budget: Budget | None = None,
+        budget: BudgetLike | None = None,
         summarizer: SummarizerLike | None = None,
+        recall: bool = True,
         on_compaction: Listener | None = None,
+        on_reading: ReadingListener | None = None,
     ) -> None:
-        self.tools = [recall_tool()]
-        self._budgeter = Budgeter(budget, summarizer, on_compaction)
+        if not isinstance(recall, bool):
+            raise TypeError(f"recall must be True or False, not {recall!r}.")
+        self.tools = [recall_tool()] if recall else []
+        self._budgeter = Budgeter(budget, summarizer, on_compaction, on_reading)
 
     @property
     def name(self) -> str:
@@ -106,9 +116,7 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> Response:
         """The async form of `wrap_model_call`."""
-        light = self._budgeter.policy(request.model, request.model_settings).is_light(
-            _messages(request)
-        )
+        light = self._budgeter.is_light(request.model, request.model_settings, _messages(request))
         return await adrive(self._call(request, Handler(handler, is_async=True)), light=light)
 
     def wrap_tool_call(
@@ -123,13 +131,43 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         """The async form of `wrap_tool_call`."""
         return _refusal(request) or await handler(request)
 
+    def measure(
+        self,
+        source: Pregel[Any, Any, Any, Any] | Mapping[str, Any],
+        config: RunnableConfig | None = None,
+        *,
+        model: ModelLike | None = None,
+        context: Any = None,
+    ) -> Reading:
+        """The reading of what the model would be sent now. Sheds, sends and changes nothing.
+
+        Args:
+            source: The agent that this middleware is in, or a state. A state does not hold the
+                agent's system prompt or tools: only those bound to `model`, and `recall`, count.
+            config: Names the agent's thread, and may pick the model and the budget.
+            model: The model to measure for. An agent's default is the one that would answer next.
+            context: The run's context, if other middleware reads one.
+        """
+        return drive(self._measure(source, config or {}, model, context))
+
+    async def ameasure(
+        self,
+        source: Pregel[Any, Any, Any, Any] | Mapping[str, Any],
+        config: RunnableConfig | None = None,
+        *,
+        model: ModelLike | None = None,
+        context: Any = None,
+    ) -> Reading:
+        """The async form of `measure`."""
+        return await adrive(self._measure(source, config or {}, model, context))
+
     def compact(
         self,
         agent: Pregel[Any, Any, Any, Any],
         config: RunnableConfig,
         *,
         focus: str | None = None,
-        model: BaseChatModel | None = None,
+        model: ModelLike | None = None,
         context: Any = None,
     ) -> Compaction | None:
         """Fold a checkpointed thread's old turns now.
@@ -152,7 +190,7 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         config: RunnableConfig,
         *,
         focus: str | None = None,
-        model: BaseChatModel | None = None,
+        model: ModelLike | None = None,
         context: Any = None,
     ) -> Compaction | None:
         """The async form of `compact`."""
@@ -171,6 +209,12 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         if _compacting.get():
             raise Intercepted(given, handler)
         call = self._open(given, handler, config)
+        if order := clients_order(config):
+            if order.action == "forget":
+                yield from forget_and_stop(config)
+            yield from call.compact(order.focus)
+            update = {"compactions": call.for_state, "jump_to": "end"}
+            return ExtendedModelResponse(ModelResponse([]), Command(update=update))
 
         def send(messages: list[BaseMessage], config: RunnableConfig) -> Io:
             changes: dict[str, Any] = {"messages": messages}
@@ -189,35 +233,58 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
             return ExtendedModelResponse(response, Command(update={"compactions": records}))
         return cast(Response, response)
 
+    def _measure(
+        self, source: Any, config: RunnableConfig, model: ModelLike | None, context: Any
+    ) -> Flow[Reading]:
+        if isinstance(source, Pregel):
+            return next_reading((yield from self._next_call(source, config, model, context)))
+        if not isinstance(source, Mapping) or "messages" not in source or model is None:
+            raise TypeError(
+                "Call measure(agent, config) for a thread, or measure(state, model=...) for a "
+                "state that has `messages`."
+            )
+        call = self._budgeter.open(
+            as_model(model), as_messages(source["messages"]), {}, ensure_config(config), None,
+            source.get("compactions") or (), tools=self.tools,
+        )  # fmt: skip
+        return next_reading(call)
+
     def _compact(
         self,
         agent: Pregel[Any, Any, Any, Any],
         config: RunnableConfig,
         focus: str | None,
-        model: BaseChatModel | None,
+        model: ModelLike | None,
         context: Any,
     ) -> Flow[Compaction | None]:
+        def write(records: list[Compaction]) -> Io:
+            return io(agent.update_state, agent.aupdate_state, config, {"compactions": records})
+
+        call = yield from self._next_call(agent, config, model, context)
+        return (yield from call.compact(focus, write)) if call.request.history else None
+
+    def _next_call(
+        self,
+        agent: Pregel[Any, Any, Any, Any],
+        config: RunnableConfig,
+        model: ModelLike | None,
+        context: Any,
+    ) -> Flow[Call]:
         """The agent's next request is built by running its model node as far as this middleware.
 
         Only so is the summarizer kept from what other middleware hides or redacts.
         """
-        state = (yield io(agent.get_state, agent.aget_state, config)).values
+        state = {"messages": []} | (yield io(agent.get_state, agent.aget_state, config)).values
         if "compactions" not in agent.channels:
             raise ValueError("This agent was not built with ContextBudgetMiddleware.")
-        if not state.get("messages"):
-            return None
         node, inside = model_node(agent), as_inside(agent, config, context)
         quiet = {"configurable": inside["configurable"], "callbacks": []}
         stopped = yield intercepting(_handing_over(io(node.invoke, node.ainvoke, state, quiet)))
         if not stopped:
             raise ValueError("The agent's next request does not reach this middleware.")
         given, handler = stopped
-        call = self._open(given.override(model=model or given.model), handler, inside)
-
-        def write(records: list[Compaction]) -> Io:
-            return io(agent.update_state, agent.aupdate_state, config, {"compactions": records})
-
-        return (yield from call.compact(focus, write))
+        chosen = given.model if model is None else as_model(model)
+        return self._open(given.override(model=chosen), handler, inside)
 
 
 def _handing_over(wait: Io) -> Io:
@@ -235,7 +302,7 @@ def _handing_over(wait: Io) -> Io:
 def _refusal(request: ToolCallRequest) -> ToolMessage | None:
     """`recall` is exempt: it changes nothing, and a marker is a fair thing to search for."""
     call = request.tool_call
-    if call["name"] == "recall" or not holds_marker(call["args"]):
+    if not holds_marker(call["args"]) or Toolset.of([request.tool]).recall:
         return None
     return ToolMessage(_CLIPPED_CALL, name=call["name"], tool_call_id=call["id"], status="error")
 

@@ -14,17 +14,17 @@ from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
 
 from langchain_context_budget.adapters import subgraphs
-from langchain_context_budget.adapters.budgeter import Budgeter
+from langchain_context_budget.adapters.budgeter import Budgeter, next_reading
 from langchain_context_budget.adapters.call import Call
+from langchain_context_budget.adapters.commands import clients_order, forget_and_stop
 from langchain_context_budget.adapters.forgeries import drop_forged_marks
-from langchain_context_budget.adapters.listeners import Listener, current_runtime
+from langchain_context_budget.adapters.listeners import Listener, ReadingListener, current_runtime
 from langchain_context_budget.adapters.rewrite import (
     ClashError,
     replacing,
     rewriting,
     takes_any_list,
 )
-from langchain_context_budget.budget import Budget
 from langchain_context_budget.compaction.draft import Draft
 from langchain_context_budget.compaction.plan import Plan
 from langchain_context_budget.compaction.records import Compaction, Reason
@@ -41,8 +41,9 @@ from langchain_context_budget.internals import (
 from langchain_context_budget.messages.documents import documents, documents_in
 from langchain_context_budget.messages.marks import marked, marks_of
 from langchain_context_budget.messages.turns import as_messages
-from langchain_context_budget.metering.bindings import unwrap
+from langchain_context_budget.metering.bindings import BudgetLike, ModelLike, as_model, models_in
 from langchain_context_budget.metering.meter import Estimate
+from langchain_context_budget.metering.reading import Reading
 from langchain_context_budget.storage import originals
 from langchain_context_budget.storage.entries import ThreadStorage
 
@@ -59,41 +60,48 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
     """A node that makes the state's messages fit, ahead of the node that calls the model.
 
     Args:
-        llm: The model that will answer, which supplies the window and the tokenizer. Tools that
-            are bound to it are counted.
-        budget: The settings.
+        llm: The model that will answer, or its name, which supplies the window and the tokenizer.
+            Tools that are bound to it are counted. With fallbacks, the messages fit them all.
+        budget: The settings, a window alone, or a function from the run's config to either.
         summarizer: As for `BudgetedChatModel`.
         tools: The tools that the model node binds.
         system_prompt: A system prompt that the model node adds, and that is not in the state.
         keep_transcript: Leave `messages` whole. The model node then sends `view(state)`.
+        messages_key: The state key that holds the messages.
         documents_key: A state key holding the `Document`s that the model node adds to the prompt.
             They are counted, and those that are shed are taken out of it.
         on_compaction: Called with each `Compaction`.
+        on_reading: Called with the `Reading` of each request that it lets through.
     """
 
     def __init__(
         self,
-        llm: Runnable[Any, Any],
+        llm: ModelLike,
         *,
-        budget: Budget | None = None,
+        budget: BudgetLike | None = None,
         summarizer: SummarizerLike | None = None,
         tools: Sequence[Any] = (),
         system_prompt: str | SystemMessage | None = None,
         keep_transcript: bool = False,
+        messages_key: str = "messages",
         documents_key: str | None = None,
         on_compaction: Listener | None = None,
+        on_reading: ReadingListener | None = None,
     ) -> None:
-        bound = model.kwargs if (model := unwrap(llm)) else {}
+        if not isinstance(messages_key, str) or messages_key in ("", "compactions", documents_key):
+            raise ValueError(
+                f"messages_key must name a state key of its own, not {messages_key!r}."
+            )
         if isinstance(system_prompt, str):
             system_prompt = SystemMessage(system_prompt)
         self.name = "compact"
-        self._llm, self._budgeter = llm, Budgeter(budget, summarizer, on_compaction)
-        self._budgeter.policy(llm, bound)  # Refuses what is not a chat model.
+        self._llm = as_model(llm)
+        self._budgeter = Budgeter(budget, summarizer, on_compaction, on_reading)
+        self._has_fallbacks = len(models_in(self._llm)) > 1
         self._tools = tuple(tools or ())
-        self._kwargs = {**({"tools": self._tools} if tools else {}), **bound}
         self._preamble = [system_prompt] if system_prompt else []
         self._keep_transcript = keep_transcript
-        self._documents_key = documents_key
+        self._messages_key, self._documents_key = messages_key, documents_key
         self._sent: LRUCache[tuple[str, str], Estimate] = LRUCache(
             _AWAITED, lambda estimate: min(len(estimate.rows) + 10, _AWAITED)
         )
@@ -109,9 +117,23 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
         self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> dict[str, Any]:
         """The async form of `invoke`."""
-        policy = self._budgeter.policy(self._llm, self._kwargs)
-        light = not self._documents_key and policy.is_light(_messages(input))
+        light = not self._documents_key and self._budgeter.is_light(
+            self._llm, {}, self._messages(input)
+        )
         return await adrive(self._step(input, ensure_config(config)), light=light)
+
+    def measure(self, source: Any, config: RunnableConfig | None = None) -> Reading:
+        """The reading of what the model would be sent now. Sheds, sends and changes nothing.
+
+        Args:
+            source: A state, or the compiled graph that this node is in.
+            config: Names the graph's thread, and may pick the model and the budget.
+        """
+        return drive(self._measure(source, config or {}))
+
+    async def ameasure(self, source: Any, config: RunnableConfig | None = None) -> Reading:
+        """The async form of `measure`."""
+        return await adrive(self._measure(source, config or {}))
 
     def compact(
         self, graph: Pregel[Any, Any, Any, Any], config: RunnableConfig, *, focus: str | None = None
@@ -138,15 +160,52 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
         runtime = current_runtime()
         store = runtime.store if runtime else None
         channels = channels_of(config)
-        _require_messages(state, channels)
-        return (yield from self._update(state, config, store, channels))
+        _require_messages(state, self._messages_key, channels)
+        if not (order := clients_order(config)):
+            return (yield from self._update(state, config, store, channels))
+        if order.action == "forget":
+            yield from forget_and_stop(config)
+        return (yield from self._update(state, config, store, channels, "requested", order.focus))
+
+    def _measure(self, source: Any, config: RunnableConfig) -> Flow[Reading]:
+        if isinstance(source, Pregel):
+            state, _ = yield from self._checkpointed(source, config)
+        else:
+            _require_messages(state := source, self._messages_key, {})
+        docs = self._documents(state)
+        messages = [*_carriers(docs), *self._messages(state)]
+        return next_reading(self._open(state, messages, ensure_config(config), None), any_size=True)
+
+    def _checkpointed(
+        self, graph: Pregel[Any, Any, Any, Any], config: RunnableConfig
+    ) -> Flow[tuple[Any, Channels]]:
+        state = (yield io(graph.get_state, graph.aget_state, config)).values
+        channels = {name: c for name, c in graph.channels.items() if isinstance(c, BaseChannel)}
+        _require_messages(state, self._messages_key, channels)
+        return state, channels
+
+    def _messages(self, state: Any) -> list[BaseMessage]:
+        return as_messages(read(state, self._messages_key) or [])
+
+    def _documents(self, state: Any) -> Sequence[Document | str]:
+        return (read(state, self._documents_key) or []) if self._documents_key else []
+
+    def _open(
+        self,
+        state: Any,
+        messages: list[BaseMessage],
+        config: RunnableConfig,
+        store: BaseStore | None,
+    ) -> Call:
+        return self._budgeter.open(
+            self._llm, messages, {}, config, store, read(state, "compactions") or (),
+            tools=self._tools, preamble=self._preamble,
+        )  # fmt: skip
 
     def _compact(
         self, graph: Pregel[Any, Any, Any, Any], config: RunnableConfig, focus: str | None
     ) -> Flow[Compaction | None]:
-        state = (yield io(graph.get_state, graph.aget_state, config)).values
-        channels = {name: c for name, c in graph.channels.items() if isinstance(c, BaseChannel)}
-        _require_messages(state, channels)
+        state, channels = yield from self._checkpointed(graph, config)
         inside = as_inside(graph, config)
         update = yield from self._update(state, inside, graph.store, channels, "requested", focus)
         if "compactions" not in update:
@@ -164,19 +223,14 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
         reason: Reason | None = None,
         focus: str | None = None,
     ) -> Flow[dict[str, Any]]:
-        given, records = _messages(state), read(state, "compactions") or ()
+        given, records = self._messages(state), read(state, "compactions") or ()
         messages, rewrites = given, not self._keep_transcript
-        nested = rewrites and in_subgraph(config) and takes_any_list(channels)
+        nested = rewrites and in_subgraph(config) and takes_any_list(channels, self._messages_key)
         if nested:
             drop_forged_marks(given, records, ThreadStorage.of(config, store))
             messages = subgraphs.from_parent(given)
-        docs = (read(state, self._documents_key) or []) if self._documents_key else []
-        # The state's documents ride in a system message of their own, which is never written back.
-        carriers = [SystemMessage(documents(docs))] if docs else []
-        call = self._budgeter.open(
-            self._llm, [*carriers, *messages], self._kwargs, config, store, records,
-            tools=self._tools, preamble=self._preamble,
-        )  # fmt: skip
+        carriers = _carriers(docs := self._documents(state))
+        call = self._open(state, [*carriers, *messages], config, store)
         draft = yield from call.draft(any_size=True, rewrites=rewrites)
         self._commit(draft)
         plan = yield from call.admit(draft, reason, focus)
@@ -188,7 +242,7 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
             new = subgraphs.for_parent(messages, new, plan.record["id"]) if nested else new
         if new is not given:
             try:
-                update["messages"] = rewriting(channels, given, new)
+                update[self._messages_key] = rewriting(channels, self._messages_key, given, new)
                 keep_out_of_stream(config, new)
             except ClashError:
                 if not plan.record or str(plan.record["reason"]) != "recall" or not draft.fits:
@@ -222,7 +276,7 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
         yield from call.publish(record)
 
     def _expect_reply(self, draft: Draft) -> None:
-        if draft.shown:
+        if draft.shown and not self._has_fallbacks:  # With them, any model may have replied.
             with self._lock:
                 self._sent[draft.request.storage.thread, draft.shown.chains[-1]] = draft.estimate
 
@@ -241,20 +295,21 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
                 draft.metered.commit(sent, reply)
 
 
-def _require_messages(state: Any, channels: Channels) -> None:
+def _require_messages(state: Any, key: str, channels: Channels) -> None:
     """A key that nothing has written to yet is absent from the state, and is no mistake."""
-    if "messages" in state if isinstance(state, Mapping) else hasattr(state, "messages"):
+    if key in state if isinstance(state, Mapping) else hasattr(state, key):
         return
-    if "messages" not in channels or (state and channels["messages"].is_available()):
+    if key not in channels or (state and channels[key].is_available()):
         found = [*state] if isinstance(state, Mapping) else type(state).__name__
         raise ValueError(
-            f"CompactionNode reads the state's `messages` key, and was given {found}. Derive the "
-            "state from BudgetState."
+            f"CompactionNode reads the state's `{key}` key, and was given {found}. Derive the "
+            "state from BudgetState, or set messages_key."
         )
 
 
-def _messages(state: Any) -> list[BaseMessage]:
-    return as_messages(read(state, "messages") or [])
+def _carriers(docs: Sequence[Document | str]) -> list[BaseMessage]:
+    """The state's documents ride in a system message of their own, which is never written back."""
+    return [SystemMessage(documents(docs))] if docs else []
 
 
 def _rewritten(plan: Plan, skip: int) -> list[BaseMessage]:

@@ -11,6 +11,8 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.runnables import Runnable, RunnableSerializable
 from pydantic import ConfigDict
 
+from langchain_context_budget.metering.bindings import models_in
+
 _SHARED = frozenset(BaseChatModel.model_fields)
 _CHECKED_BY_CLASS = ("ChatAnthropic", "BaseChatOpenAI")
 
@@ -33,13 +35,10 @@ class ChatProxy(BaseChatModel):
         inner = next((c for c in type(llm).__mro__ if c.__name__ in _CHECKED_BY_CLASS), None)
         return super().__new__(_also(cls, inner) if inner and not issubclass(cls, inner) else cls)
 
-    def __init__(self, llm: BaseChatModel, **fields: Any) -> None:
-        if not isinstance(llm, BaseChatModel):
-            raise TypeError(
-                f"{type(self).__name__} wraps a chat model, not {type(llm).__name__}. Wrap the "
-                "model first, then call bind_tools, with_retry or with_fallbacks on the wrapper."
-            )
+    def __init__(self, llm: Runnable[Any, Any], **fields: Any) -> None:
         shared = {name: fields.pop(name) for name in _SHARED & fields.keys()}
+        if shared and not models_in(llm):
+            raise TypeError(f"Give {', '.join(sorted(shared))} to the configurable model itself.")
         fields["llm"] = _with_settings(llm, shared)
         super().__init__(**fields)
         self._mirror()
@@ -49,7 +48,8 @@ class ChatProxy(BaseChatModel):
         """Skip the base classes' own, which describe a model that runs."""
 
     def _mirror(self) -> None:
-        vars(self).update({name: getattr(self.llm, name) for name in _SHARED})
+        for first in models_in(self.llm)[:1]:
+            vars(self).update({name: getattr(first.llm, name) for name in _SHARED})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "llm":
@@ -160,13 +160,13 @@ def swapped(
         if isinstance(node, RunnableSerializable):
             parts = {name: new for name, old in node if (new := visit(old)) is not old}
             return node.model_copy(update=parts) if parts else node
-        if not isinstance(node, list | dict):
+        if not isinstance(node, list | tuple | dict):
             return node
-        old = dict(enumerate(node)) if isinstance(node, list) else node
+        old = node if isinstance(node, dict) else dict(enumerate(node))
         new = {name: visit(v) if isinstance(v, Runnable) else v for name, v in old.items()}
         if all(new[name] is old[name] for name in old):
             return node
-        return [*new.values()] if isinstance(node, list) else new
+        return new if isinstance(node, dict) else [*new.values()]
 
     result: Runnable[Any, Any] = visit(chain)
     if result is chain:
@@ -177,8 +177,10 @@ def swapped(
     return result
 
 
-def _with_settings(llm: BaseChatModel, settings: dict[str, Any]) -> BaseChatModel:
+def _with_settings(llm: Any, settings: dict[str, Any]) -> Any:
     """Lists and mappings add to the model's own; anything else replaces it."""
+    if settings and not isinstance(llm, BaseChatModel):
+        return swapped(llm, lambda inner: _with_settings(inner, settings).model_copy())
     update = {}
     for name, value in settings.items():
         own = getattr(llm, name)

@@ -24,20 +24,22 @@ def replacing(channel: BaseChannel[Any, Any, Any] | None, value: list[Any]) -> A
     return value if channel is None or isinstance(channel, LastValue) else Overwrite(value)
 
 
-def rewriting(channels: Channels, old: Sequence[BaseMessage], new: list[BaseMessage]) -> Any:
-    """The update for `messages`."""
-    channel = channels.get("messages")
+def rewriting(
+    channels: Channels, key: str, old: Sequence[BaseMessage], new: list[BaseMessage]
+) -> Any:
+    """The update for the state's messages, which are under `key`."""
+    channel = channels.get(key)
     alone = runs_alone(channels)
     if channel is None or _merges_by_id(channel):
         return [_remove_all(), *new] if alone else _in_place(old, new)
     if not alone:
-        raise _clash("its `messages` reducer can only append")
+        raise _clash(f"its `{key}` reducer can only append")
     return replacing(channel, new)
 
 
-def takes_any_list(channels: Channels) -> bool:
-    """Whether `messages` merges by id, and can be replaced whole in this step."""
-    channel = channels.get("messages")
+def takes_any_list(channels: Channels, key: str) -> bool:
+    """Whether the state's messages merge by id, and can be replaced whole in this step."""
+    channel = channels.get(key)
     return channel is not None and runs_alone(channels) and _merges_by_id(channel)
 
 

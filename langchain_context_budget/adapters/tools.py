@@ -48,12 +48,15 @@ _Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else st
 """Models send null for the argument that they do not mean, and a number for an id of digits."""
 
 
-def recall_tool() -> BaseTool:
+def recall_tool(*, messages_key: str = "messages") -> BaseTool:
     """A tool with which the model reads shed text again, by `ref` or by `query`.
 
     It returns only what this package shed from the thread of the graph that runs it.
     Bind it from the first request: adding a tool later breaks the prompt cache, and the signatures
     of Claude's thinking.
+
+    Args:
+        messages_key: The state key that holds the messages.
     """
     count = Meter(None).count
 
@@ -63,19 +66,21 @@ def recall_tool() -> BaseTool:
         ref: _Text = "",
         state: Annotated[Any, InjectedState] = None,
     ) -> str:
-        return drive(_recall(state, config, query, ref, count))
+        return drive(_recall(state, messages_key, config, query, ref, count))
 
     async def arecall(
         config: RunnableConfig, query: str = "", ref: str = "", state: Any = None
     ) -> str:
-        return await adrive(_recall(state, config, query, ref, count))
+        return await adrive(_recall(state, messages_key, config, query, ref, count))
 
     return StructuredTool.from_function(
         recall, arecall, RECALL, RECALL_DESCRIPTION, metadata={"readOnlyHint": True, MARKS: RECALL}
     )
 
 
-def _recall(state: Any, config: RunnableConfig, query: str, ref: str, count: Count) -> Flow[str]:
+def _recall(
+    state: Any, messages_key: str, config: RunnableConfig, query: str, ref: str, count: Count
+) -> Flow[str]:
     if state is None:
         raise ValueError(
             "recall reads a graph's state. Run it in a ToolNode, or pass "
@@ -84,7 +89,7 @@ def _recall(state: Any, config: RunnableConfig, query: str, ref: str, count: Cou
     query, ref = query.strip()[:_LONGEST_QUERY], ref.strip()
     if not ref and not query:
         return "Give a ref or a query."
-    system, history = split_system(as_messages(read(state, "messages") or []))
+    system, history = split_system(as_messages(read(state, messages_key) or []))
     on_replies = [r for m in history.messages for r in m.response_metadata.get("compactions", ())]
     records: list[Compaction] = read(state, "compactions") or on_replies
     room = records[-1]["limit"] // 8 if records else _MOST_TOKENS

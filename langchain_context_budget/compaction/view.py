@@ -262,9 +262,9 @@ def _carries_on(stored: Mapping[str, Any], history: History) -> bool:
     return cut < len(history) - 1 and (kept or (latest or 0) > cut)
 
 
-def view(state: Any) -> list[BaseMessage]:
+def view(state: Any, *, messages_key: str = "messages") -> list[BaseMessage]:
     """The messages that the model should see, given a state that keeps the whole transcript."""
-    system, history = split_system(as_messages(read(state, "messages") or []))
+    system, history = split_system(as_messages(read(state, messages_key) or []))
     current = View.of(in_force(read(state, "compactions") or [], history))
     return [*current.system(system), *current.arrange(history)[0]]
 

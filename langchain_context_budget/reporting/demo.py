@@ -14,8 +14,8 @@ from langgraph.pregel import Pregel
 
 from langchain_context_budget.adapters.chat_model import BudgetedChatModel
 from langchain_context_budget.adapters.node import CompactionNode
+from langchain_context_budget.adapters.state import BudgetState
 from langchain_context_budget.budget import Budget
-from langchain_context_budget.compaction.records import BudgetState
 from langchain_context_budget.digest.summarizer import EXTRACTIVE
 from langchain_context_budget.messages.text import one_line
 from langchain_context_budget.metering.limits import limits_of, model_name
