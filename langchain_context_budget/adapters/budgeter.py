@@ -114,8 +114,8 @@ class Budgeter:
             drop_forged_marks(messages, records or (), storage)
             system, history = split_system(messages)
             request = Request(system, history, keywords, config, storage, records or (), **fields)
-            has_state = records is not None
-            return _Call(known.policy, request, self._on_compaction, has_state, self._on_reading)
+            has_state, extras = records is not None, (self._on_reading, self._summarizer)
+            return _Call(known.policy, request, self._on_compaction, has_state, *extras)
 
         if inner := unwrap(model):
             return call_to(inner)

@@ -1,33 +1,50 @@
 """One call from end to end: find the record in force, admit, send, and recover from an overflow.
 
-The wrapper and the middleware take all of this path. The node stops after `admit`.
+The wrapper and the middleware take all of this path. The node stops after `admit`, and
+`hand_on` then does for another node's call what can be done before it.
 """
 
+import time
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.errors import GraphBubbleUp
 
 from langchain_context_budget.adapters.callbacks import Watcher
-from langchain_context_budget.adapters.listeners import Listener, ReadingListener, announce
+from langchain_context_budget.adapters.charging import (
+    allowance_for,
+    committing_at_end,
+    quote_for,
+    taking_over,
+)
+from langchain_context_budget.adapters.listeners import (
+    Listener,
+    ReadingListener,
+    announce,
+    origin_of,
+    tell,
+)
 from langchain_context_budget.adapters.lookup import look_up, remember
+from langchain_context_budget.adapters.saving import save_for_recall
 from langchain_context_budget.compaction.draft import Draft, Request
 from langchain_context_budget.compaction.plan import Plan
 from langchain_context_budget.compaction.policy import Policy
 from langchain_context_budget.compaction.records import Compaction, Reason, describe
 from langchain_context_budget.compaction.view import View, in_force
-from langchain_context_budget.flow import Flow, Io
+from langchain_context_budget.digest.summarizer import tariffs_of
+from langchain_context_budget.flow import HEAVY, Flow, Io
 from langchain_context_budget.messages.blocks import compaction_blocks
-from langchain_context_budget.messages.documents import documents_in
 from langchain_context_budget.messages.turns import split_system
 from langchain_context_budget.metering.overflow import Overflow, overflow_in, overflowed
 from langchain_context_budget.metering.reading import BudgetExceededError, Reading
-from langchain_context_budget.storage import originals
+from langchain_context_budget.metering.spending import Tariff
+from langchain_context_budget.storage.allowance import Allowance, Charge, is_capped, with_handlers
 from langchain_context_budget.storage.entries import logger
 
 _MOST_RETRIES = 3
@@ -44,6 +61,7 @@ class Call:
     Attributes:
         has_state: The caller keeps records in a graph's state, and has given them in the request.
         on_reading: Given the reading of each request as it is sent.
+        summarizer: The summarizer, if it is not the model itself. A cap needs its price.
         records: The compactions that this call made.
         found: One that an earlier call made, and that the state has lost.
         truncated: The provider's usage shows that it dropped part of the prompt without a word.
@@ -55,10 +73,13 @@ class Call:
     on_compaction: Listener | None
     has_state: bool
     on_reading: ReadingListener | None = None
+    summarizer: Runnable[Any, Any] | str | None = None
     records: list[Compaction] = field(default_factory=list)
     found: Compaction | None = None
     truncated: bool = False
     on_end: Callable[[AIMessage], None] | None = None
+    _allowance: Allowance | None = field(default=None, init=False)
+    _latest: Draft = field(init=False, repr=False)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -85,6 +106,9 @@ class Call:
             any_size: Take a record that was made for a smaller model too, as `view(state)` does.
             rewrites: Compactions are written into the transcript, so storage has none to find.
         """
+        if self.on_reading or is_capped(self.policy.metered.budget):
+            yield HEAVY
+            yield from self._open_allowance()
         request, size = self.request, self.policy.metered.size
         if not self.has_state:
             return self.policy.draft(request, (yield from look_up(request, size)))
@@ -105,7 +129,22 @@ class Call:
         self, draft: Draft, reason: Reason | None = None, focus: str | None = None
     ) -> Flow[Plan]:
         """Make a draft fit, or raise `BudgetExceededError`. The caller publishes any record."""
-        return self.policy.admit(draft, reason, focus)
+        started, self._latest = time.monotonic(), draft
+        plan = yield from self.policy.admit(draft, reason, focus)
+        self._latest = plan.draft
+        if record := plan.record:
+            record["thread_id"], record["agent"] = origin_of(self.request)
+            record["waited"] = round(time.monotonic() - started, 3)
+        return plan
+
+    def hand_on(self, draft: Draft) -> Flow[None]:
+        """Reserve for a request that another node will send, and give its reading."""
+        self._latest, reading = draft, None
+        if self._allowance:
+            prompts = [*self.request.history.chains[-1:], *draft.shown.chains[-1:]]
+            reading = yield from self._allowance.expect(quote_for(draft), prompts)
+        if self.on_reading:
+            yield from tell("on_reading", self.on_reading, reading or draft.reading())
 
     def publish(self, record: Compaction) -> Flow[None]:
         """Keep a record and announce it."""
@@ -120,7 +159,7 @@ class Call:
         """Fold the old turns now. `write` puts records in the state, before any is announced."""
         plan = yield from self.admit((yield from self.draft()), "requested", focus)
         if record := plan.record:
-            yield from self._save_documents(record, plan.touched)
+            yield from save_for_recall(self.request, record, plan.touched)
             if write:
                 yield write([*self.for_state, record])
             yield from self.publish(record)
@@ -136,18 +175,14 @@ class Call:
         plan = yield from self.admit((yield from self.draft()))
         for retries in range(_MOST_RETRIES + 1):
             draft = plan.draft
-            if plan.record:
-                yield from self._save_documents(plan.record, plan.touched)
-                yield from self.publish(plan.record)
             watcher = Watcher(partial(self._finish_stream, draft) if streams else None)
-            result, failure = None, None
-            try:
-                result = yield send([*draft.system, *draft.messages], self._config(watcher))
+            result, failure = yield from self._attempt(plan, send, watcher, streams=streams)
+            if isinstance(failure, BudgetExceededError | GraphBubbleUp):  # An interrupt or handoff.
+                break
+            if failure:
+                overflow = overflow_in(failure, draft.messages)
+            else:
                 overflow = None if streams else self._settle(draft, watcher)
-            except BudgetExceededError, GraphBubbleUp:  # The second is an interrupt or a handoff.
-                raise
-            except Exception as error:
-                failure, overflow = error, overflow_in(error, draft.messages)
             if not overflow:
                 break
             draft = self._learn(draft, watcher, overflow, again=retries > 0)
@@ -165,24 +200,69 @@ class Call:
             raise failure
         return result
 
-    def _config(self, watcher: Watcher) -> RunnableConfig:
+    def _open_allowance(self) -> Flow[None]:
+        """Check that the thread can be charged, and commit the replies that a node has awaited."""
+        request, metered = self.request, self.policy.metered
+        allowance = allowance_for(metered.budget, request.storage, lambda: self._latest.reading())
+        if not allowance or self._allowance:
+            return
+        summarizers = tariffs_of(self.summarizer) if "turns" in metered.budget.steps else ()
+        for tariff in (Tariff.of(metered.llm, request.kwargs), *summarizers):
+            allowance.require_price(tariff)
+        config = allowance.attached(taking_over(allowance, request.config))
+        self.request, self._allowance = replace(request, config=config), allowance
+        yield from allowance.load()
+        yield from allowance.settle(request.history, lambda: quote_for(self.policy.draft(request)))
+
+    def _attempt(
+        self, plan: Plan, send: Send, watcher: Watcher, *, streams: bool
+    ) -> Flow[tuple[Any, Exception | None]]:
+        """Send a plan once, within the thread's cap. Gives the result, or what sending raised."""
+        if not (allowance := self._allowance):
+            return (yield from self._leave(plan, send, watcher))
+        yield from allowance.take_over(self.request.history)
+        charge = Charge(allowance, quote_for(plan.draft))
+        yield from charge.reserve()
+        try:
+            at_end = [(yield committing_at_end(charge))] if streams else []
+            result, failure = yield from self._leave(plan, send, watcher, charge, *at_end)
+            charge.is_streaming = streams and not failure
+            if not (charge.is_streaming and charge.is_running):
+                yield from charge.commit()
+        except Exception:
+            yield from charge.commit()
+            raise
+        except BaseException:
+            charge.abandon()
+            raise
+        return result, failure
+
+    def _leave(
+        self, plan: Plan, send: Send, *handlers: BaseCallbackHandler
+    ) -> Flow[tuple[Any, Exception | None]]:
+        draft = plan.draft
+        if plan.record:
+            yield from save_for_recall(self.request, plan.record, plan.touched)
+            yield from self.publish(plan.record)
+        if self.on_reading:
+            reading = draft.reading()
+            reading = self._allowance.with_spending(reading) if self._allowance else reading
+            yield from tell("on_reading", self.on_reading, reading)
+        try:
+            return (yield send([*draft.system, *draft.messages], self._config(handlers))), None
+        except Exception as error:
+            return None, error
+
+    def _config(self, handlers: Sequence[BaseCallbackHandler]) -> RunnableConfig:
         """The config for one attempt, whose trace tells of this call's compactions."""
-        config = self.request.config.copy()
-        config["callbacks"] = watcher.beside(config.get("callbacks"))
+        config = Allowance.detached(self.request.config)
+        config["callbacks"] = with_handlers(config.get("callbacks"), *handlers)
         if self.records:
             notes = [describe(record) for record in self.records]
             config["metadata"] = {**config.get("metadata", {}), "compactions": notes}
             if self.records[-1]["reason"] == "overflow":
                 config.pop("run_id", None)  # The refused attempt has used it.
         return config
-
-    def _save_documents(self, record: Compaction, touched: Sequence[BaseMessage]) -> Flow[None]:
-        """Save shed documents for `recall`: a prompt template adds some that no transcript has."""
-        holders = [message for message in touched if documents_in(message)]
-        if holders and self.request.toolset.recall:
-            if self.request.as_given:
-                holders = yield from self.request.as_given(holders)
-            yield from originals.save(self.request.storage, record, holders)
 
     def _settle(self, draft: Draft, watcher: Watcher) -> Overflow | None:
         reply = watcher.reply

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from uuid import UUID
 
-from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager, Callbacks
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import LLMResult
 
@@ -31,14 +31,6 @@ class Watcher(BaseCallbackHandler):
         self.reply: AIMessage | None = None
         self._on_reply = on_reply
         self._running: UUID | None = None
-
-    def beside(self, callbacks: Callbacks) -> Callbacks:
-        """A copy of `callbacks` with this handler added."""
-        if not isinstance(callbacks, BaseCallbackManager):
-            return [*(callbacks or ()), self]
-        callbacks = callbacks.copy()
-        callbacks.add_handler(self)
-        return callbacks
 
     def on_chat_model_start(
         self, serialized: dict[str, Any], messages: list[list[BaseMessage]], **kwargs: Any

@@ -249,6 +249,7 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
                     raise
                 plan = Plan(draft)  # Recalled passages are a help, and not worth a failure.
         self._expect_reply(plan.draft)
+        yield from call.hand_on(plan.draft) if reason is None else ()
         if self._documents_key and carriers and plan.draft.system[0] is not carriers[0]:
             kept = _surviving(docs, plan.draft.system[0])
             update[self._documents_key] = replacing(channels.get(self._documents_key), kept)

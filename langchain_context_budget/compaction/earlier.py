@@ -90,9 +90,11 @@ class Earlier:
             *(record["id"] for record in rewrites),
             *originals.saved_in(compress(history.messages, history.column(marks_of))),
         ]
-        # Beside a transcript that is kept, only documents are saved, which it may not hold.
+        # Beside a transcript that is kept, only what it may not hold is saved.
         others = [
-            r["id"] for r in records if r["view"] and any("documents" in s for s in r["steps"])
+            r["id"]
+            for r in records
+            if r["view"] and (r.get("saved") or any("documents" in s for s in r["steps"]))
         ]
         found = yield from _saved(storage, [*dict.fromkeys([*needed, *others])], records, history)
         if not found:

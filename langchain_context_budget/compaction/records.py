@@ -52,7 +52,12 @@ class Compaction(TypedDict):
         view: How to rebuild the model's input from the transcript. `None` where the transcript
             was rewritten.
         notes: The notes that it took out of the digest, by their keys.
+        saved: Beside a transcript that is kept, it saved messages that the transcript lacks.
         originals: What was shed, when the store would not take it.
+        thread_id: The config's `thread_id` or `session_id`, as text. Format 1 lacks this and the
+            next two.
+        agent: The name that was given to `create_agent`, or else the node that a subgraph runs as.
+        waited: The seconds that the call was held up. What the notes cost is in `summarizer`.
     """
 
     type: Literal["compaction"]
@@ -70,7 +75,11 @@ class Compaction(TypedDict):
     summarizer: SummarizerRun | None
     view: dict[str, Any] | None
     notes: NotRequired[dict[str, str]]
+    saved: NotRequired[bool]
     originals: NotRequired[str]
+    thread_id: NotRequired[str | None]
+    agent: NotRequired[str | None]
+    waited: NotRequired[float]
 
 
 def merge_records(log: Iterable[Compaction], new: Iterable[Compaction]) -> list[Compaction]:

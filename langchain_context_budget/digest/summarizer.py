@@ -23,6 +23,9 @@ from langchain_context_budget.metering.bindings import unwrap
 from langchain_context_budget.metering.limits import limits_of, model_name, reserve_of
 from langchain_context_budget.metering.model import MeteredModel
 from langchain_context_budget.metering.overflow import overflow_in
+from langchain_context_budget.metering.reading import BudgetExceededError
+from langchain_context_budget.metering.spending import Quote, Spend, Tariff, prompt_bound, total
+from langchain_context_budget.storage.allowance import Allowance, Charge, with_handlers
 
 type SummarizerLike = BaseChatModel | Runnable[Any, Any] | Callable[[str], Any] | str
 
@@ -73,6 +76,7 @@ class SummarizerRun(TypedDict):
         calls: The requests that were made of it.
         input_tokens: What it reported, summed.
         output_tokens: What it reported, summed.
+        cost: What the calls cost in US dollars, if every price is known. Format 1 lacks it.
         reused: Some or all of them were written, and paid for, before this compaction.
         trimmed: It wrote too much, and was cut to size.
         failure: Why excerpts stand in for notes, if they do.
@@ -83,6 +87,7 @@ class SummarizerRun(TypedDict):
     calls: int
     input_tokens: int
     output_tokens: int
+    cost: float | None
     reused: bool
     trimmed: bool
     failure: str | None
@@ -103,6 +108,7 @@ class Answer:
     input_tokens: int = 0
     output_tokens: int = 0
     too_long: bool = False
+    cost: float | None = 0.0
 
     @property
     def is_down(self) -> bool:
@@ -116,6 +122,7 @@ class Answer:
             calls=self.calls + earlier.calls,
             input_tokens=self.input_tokens + earlier.input_tokens,
             output_tokens=self.output_tokens + earlier.output_tokens,
+            cost=total([self.cost, earlier.cost]),
         )
 
 
@@ -133,6 +140,7 @@ def run_of(
         calls=sum(answer.calls for answer in answers),
         input_tokens=sum(answer.input_tokens for answer in answers),
         output_tokens=sum(answer.output_tokens for answer in answers),
+        cost=total(answer.cost for answer in answers),
         reused=reused,
         trimmed=trimmed,
         failure=next((answer.failure for answer in answers if answer.failure), None),
@@ -213,18 +221,15 @@ class Summarizer:
     def ask(self, prompt: str, tokens: int, config: RunnableConfig) -> Flow[Answer]:
         """Send a prompt for a reply of about `tokens`. An error is retried once."""
         runnable = self._runnable(tokens)
-        answer = yield from self._send(runnable, prompt, hidden(config), _ANSWER_SECONDS)
+        answer = yield from self._send(runnable, prompt, tokens, config)
         if answer.is_down and answer.failure != _LATE:
             yield io(time.sleep, asyncio.sleep, _RETRY_SECONDS)
-            return (yield from self._send(runnable, prompt, hidden(config), _ANSWER_SECONDS)).after(
-                answer
-            )
+            return (yield from self._send(runnable, prompt, tokens, config)).after(answer)
         return answer
 
     def ask_quickly(self, prompt: str, tokens: int, config: RunnableConfig) -> Flow[Answer]:
         """Send recall's question, once, and wait only a moment."""
-        quiet = hidden(config) | RunnableConfig(run_name="recall")
-        return self._send(self._runnable(tokens), prompt, quiet, _QUICK_SECONDS)
+        return self._send(self._runnable(tokens), prompt, tokens, config, "recall", _QUICK_SECONDS)
 
     def continuing(
         self,
@@ -238,13 +243,44 @@ class Summarizer:
         runnable: Any = self._runnable(tokens)
         caching = {name: value for name, value in kwargs.items() if "cache" in name}
         runnable = runnable.bind_tools(tools) if tools else runnable
-        return (
-            yield from self._send(
-                runnable.bind(**caching), messages, hidden(config), _ANSWER_SECONDS
-            )
-        )
+        return (yield from self._send(runnable.bind(**caching), messages, tokens, config))
 
     def _send(
+        self,
+        runnable: Runnable[Any, Any],
+        prompt: Any,
+        tokens: int,
+        config: RunnableConfig,
+        name: str = "summarize",
+        seconds: float | None = None,
+    ) -> Flow[Answer]:
+        """Make one request, and charge the thread for it whatever comes of it."""
+        quote, seconds = self._quote(runnable, prompt, tokens), seconds or _ANSWER_SECONDS
+        charge, quiet = Charge(Allowance.of(config), quote), hidden(config)
+        quiet |= {"run_name": name, "callbacks": with_handlers(quiet["callbacks"], charge)}
+        try:
+            yield from charge.reserve(seconds)
+        except BudgetExceededError:
+            return Answer(failure="the thread's cap left no room for it")
+        try:
+            answer = yield from self._answer(runnable, prompt, quiet, seconds)
+            # A function may have called a model in a way that no callback sees.
+            unseen = Spend() if charge.runs else quote.spent_on(AIMessage(answer.text))
+            yield from charge.commit(unseen)
+        finally:
+            charge.abandon()
+        return replace(answer, cost=charge.spent.cost)
+
+    def _quote(self, runnable: Runnable[Any, Any], prompt: Any, tokens: int) -> Quote:
+        metered, model = self._metered, unwrap(runnable)
+        kwargs = model.kwargs if model else {}
+        messages = [HumanMessage(prompt)] if isinstance(prompt, str) else prompt
+        size = prompt_bound(metered.meter, messages, kwargs)
+        for llm, _ in _models_in(runnable):
+            return Quote.of(llm, kwargs, metered.meter, metered.limits, size)
+        return Quote(Tariff(self.name, known=False), metered.meter, size, 2 * tokens)
+
+    def _answer(
         self, runnable: Runnable[Any, Any], prompt: Any, config: RunnableConfig, seconds: float
     ) -> Flow[Answer]:
         started, seconds = time.monotonic(), self.patience(seconds)
@@ -333,6 +369,14 @@ class Summarizer:
                     if name not in _SHAPING
                 }
         return llm.model_copy(update=changes) if changes else llm
+
+
+def tariffs_of(source: Runnable[Any, Any] | str | None) -> list[Tariff]:
+    """The prices of the models in a summarizer of its own. A function's are not known."""
+    if not isinstance(source, Runnable):
+        return []
+    found = [Tariff.of(llm) for llm, _ in _models_in(source)]
+    return found or [Tariff(source.get_name(), known=False)]
 
 
 def _models_in(runnable: Any) -> Iterator[tuple[BaseChatModel, Budget]]:

@@ -11,7 +11,7 @@ PARTS = ("system", "tools", "protected", "digest", "history", "documents", "medi
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """The size of a request, against the model's window. All figures are tokens.
+    """The size of a request, against the model's window. All figures but a cost are tokens.
 
     Attributes:
         prompt_tokens: The best estimate of the prompt, without the margin. The parts sum to it.
@@ -31,6 +31,9 @@ class Reading:
         history: All other turns.
         documents: Retrieved documents, wherever they stand.
         media: Images, audio, video and PDFs, wherever they stand.
+        spent_tokens: What the thread spent before this request, summaries included. It is given
+            to `on_reading` and with a refusal at a cap, for a call that names its thread.
+        spent_cost: The same in US dollars, if every price is known.
     """
 
     prompt_tokens: int
@@ -50,6 +53,8 @@ class Reading:
     history: int
     documents: int
     media: int
+    spent_tokens: int | None = None
+    spent_cost: float | None = None
 
     @property
     def parts(self) -> dict[str, int]:
@@ -58,11 +63,13 @@ class Reading:
 
     def __str__(self) -> str:
         parts = ", ".join(f"{name} {size:,}" for name, size in self.parts.items() if size)
+        cost = "" if self.spent_cost is None else f" (${self.spent_cost:,.4f})"
+        spent = self.spent_tokens and f" The thread has spent {self.spent_tokens:,} tokens{cost}."
         return (
             f"{self.prompt_tokens:,} prompt tokens ({parts or 'empty'}) and a margin of "
             f"{self.margin:,} {'fit' if self.fits else 'do not fit'} the limit of {self.limit:,}. "
             f"The window is {self.window:,} ({self.window_source}), with {self.reserved:,} "
-            f"reserved for the reply. Counted with: {self.counted_with}."
+            f"reserved for the reply. Counted with: {self.counted_with}.{spent or ''}"
         )
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
@@ -75,7 +82,7 @@ class Reading:
 
 
 class BudgetExceededError(ContextOverflowError, ValueError):
-    """The request cannot be made to fit, and was not sent.
+    """The request cannot be made to fit, or could pass the thread's cap, and was not sent.
 
     It has both bases because `ModelRetryMiddleware` stops at the first and LangGraph's
     `RetryPolicy` at the second.

@@ -7,9 +7,9 @@ from uuid import UUID
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import LLMResult
-lazy from genai_prices import Usage, calc_price
 
 from langchain_context_budget.messages.text import Count, text_of
+from langchain_context_budget.metering.spending import Spend, Tariff, total
 
 _LEAST_CACHED = 1_024
 """Providers cache no shorter prefix."""
@@ -25,27 +25,12 @@ class Bill(NamedTuple):
 
 def cost(model: str, bills: Iterable[Bill], *, caching: bool = True) -> float | None:
     """US dollars, or `None` if the catalogue has no prices for this model."""
-    dollars = 0.0
+    spent = Spend()
     for bill in bills:
         read = bill.repeated if bill.repeated >= _LEAST_CACHED else 0
         written = bill.prompt - read if caching and bill.prompt >= _LEAST_CACHED else 0
-        usage = Usage(
-            input_tokens=bill.prompt,
-            cache_read_tokens=read,
-            cache_write_tokens=written,
-            output_tokens=bill.reply,
-        )
-        try:
-            dollars += float(calc_price(usage, model).total_price)
-        except LookupError:
-            return None
-    return dollars
-
-
-def total(costs: Iterable[float | None]) -> float | None:
-    """The sum, or `None` if any part is not known."""
-    parts = [*costs]
-    return None if None in parts else sum(filter(None, parts), 0.0)
+        spent = spent.plus(Tariff(model).spend(bill.prompt, bill.reply, read=read, written=written))
+    return spent.cost
 
 
 class SummarizerBills(BaseCallbackHandler):

@@ -18,6 +18,7 @@ from langchain_context_budget.messages.turns import role_of, split_system
 from langchain_context_budget.metering.limits import model_name
 from langchain_context_budget.metering.meter import Meter
 from langchain_context_budget.metering.reading import BudgetExceededError
+from langchain_context_budget.metering.spending import total
 from langchain_context_budget.reporting.asking import (
     ThreadState,
     play,
@@ -25,7 +26,7 @@ from langchain_context_budget.reporting.asking import (
     through,
     with_usage,
 )
-from langchain_context_budget.reporting.costs import Bill, SummarizerBills, cost, total
+from langchain_context_budget.reporting.costs import Bill, SummarizerBills, cost
 from langchain_context_budget.reporting.events import sheds
 from langchain_context_budget.reporting.transcripts import Transcript
 

@@ -25,6 +25,7 @@ from langchain_context_budget.metering.limits import limits_of, model_name
 from langchain_context_budget.metering.model import MeteredModel
 from langchain_context_budget.metering.overflow import overflow_in
 from langchain_context_budget.metering.reading import BudgetExceededError
+from langchain_context_budget.metering.spending import total
 from langchain_context_budget.reporting.arguments import (
     Budgets,
     budgets_in,
@@ -33,7 +34,6 @@ from langchain_context_budget.reporting.arguments import (
     model_named,
 )
 from langchain_context_budget.reporting.asking import pause_before
-from langchain_context_budget.reporting.costs import total
 from langchain_context_budget.reporting.grading import Grade, Submission
 from langchain_context_budget.reporting.judge import BATCH, Judge, NoQuestionsError
 from langchain_context_budget.reporting.own_questions import Evidence, questions_by_conversation

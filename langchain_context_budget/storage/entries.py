@@ -1,6 +1,6 @@
-"""Keep a thread's summaries, notes, records and originals: in a store, or in bounded memory.
+"""Keep a thread's summaries, notes, records, originals and spending: in a store, or in memory.
 
-An entry is `{"format": 1, "json": "..."}` under `("context_budget", thread, kind)`. The value is
+An entry is `{"format": 2, "json": "..."}` under `("context_budget", thread, kind)`. The value is
 ASCII JSON in a string because Postgres's `jsonb` refuses NUL and lone surrogates.
 """
 
@@ -14,6 +14,7 @@ from uuid import uuid4
 from weakref import WeakKeyDictionary
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.store.base import BaseStore, GetOp, Op, PutOp, SearchOp, TTLConfig
 from langgraph.store.memory import InMemoryStore
 
@@ -24,12 +25,14 @@ from langchain_context_budget.storage import checkpoints
 from langchain_context_budget.storage.formats import FORMAT, check_format
 from langchain_context_budget.storage.memory import Memory
 
-Kind = Literal["summaries", "notes", "jobs", "records", "originals"]
+Kind = Literal["summaries", "notes", "jobs", "records", "originals", "spending"]
 
 logger = logging.getLogger("langchain_context_budget")
 
 _ROOT = "context_budget"
+_SPENDING = f"{_ROOT}:spending"
 _BATCH = 1_000
+_MOST_ROWS = 1_000_000
 _STORE_SECONDS = 5.0
 _FORGET_SECONDS = 60.0
 _REST_SECONDS = 30.0
@@ -75,10 +78,20 @@ class ThreadStorage:
         cls, config: RunnableConfig, store: BaseStore | None, owner: object = ""
     ) -> ThreadStorage:
         """The storage of the thread that a call belongs to."""
-        settings = config.get("configurable", {})
-        thread_id = settings.get("thread_id")
-        label = _label(settings.get("session_id") if thread_id is None else thread_id)
+        label = _label(_thread_id(config))
         return cls(label, store, f"{owner}:{'' if store is None else _status(store).name}:", config)
+
+    @property
+    def thread_id(self) -> object:
+        """The config's `thread_id`, or failing that its `session_id`, or `None`."""
+        return _thread_id(self.config)
+
+    @property
+    def lasting_place(self) -> str | None:
+        """Names the store, or else the checkpointer. `None` if nothing outlasts the process."""
+        if self.store is not None:
+            return _status(self.store).name
+        return None if (saver := self._saver) is None else f"checkpointer {id(saver)}"
 
     @property
     def memory(self) -> Memory:
@@ -106,8 +119,7 @@ class ThreadStorage:
         """Keep an entry. False if only memory took it from a failing store, or if nothing did."""
         text = json.dumps(value)
         entry = {"format": FORMAT, "json": text}
-        op = PutOp(self._space(kind), key, entry, index=False, ttl=self._ttl.get("default_ttl"))
-        if (yield from self._try([op])) is not None:
+        if (yield from self._try([self._put(kind, key, entry)])) is not None:
             return True
         kept = _memory(kind).put(self.thread, kind, self._own(kind, key), text)
         if kind == "originals" and (yield from self._checkpointed(key, entry)):
@@ -122,6 +134,39 @@ class ThreadStorage:
     def lacks(self, kind: Kind, key: str) -> Flow[bool]:
         """Whether the store answers that it has no such entry. One that fails has not said so."""
         return (yield from self._try([GetOp(self._space(kind), key)])) == [None]
+
+    def rows(self) -> Flow[dict[str, Any]]:
+        """The rows of the thread's spending, from its lasting place. A failure is raised."""
+        if self.store is not None:
+            search = SearchOp(self._space("spending"), limit=_MOST_ROWS)
+            [items] = yield _batch(self.store, [search], _STORE_SECONDS)
+            entries = {item.key: item.value for item in items}
+        else:
+            assert self._saver
+            wait = checkpoints.read_rows(self._saver, self.thread_id, _SPENDING)
+            texts = yield within(_STORE_SECONDS, wait)
+            entries = {key: json.loads(text) for key, text in texts.items()}
+        return {key: json.loads(_text(entry)) for key, entry in entries.items()}
+
+    def put_row(self, key: str, row: Any) -> Flow[None]:
+        """Write one of those rows. A failure is raised."""
+        entry = {"format": FORMAT, "json": json.dumps(row)}
+        if self.store is not None:
+            yield _batch(self.store, [self._put("spending", key, entry)], _STORE_SECONDS)
+        else:
+            assert self._saver
+            # As a string, which PostgreSQL's checkpointer overwrites, where it would add a blob.
+            text = json.dumps(entry)
+            wait = checkpoints.write_row(self._saver, self.thread_id, _SPENDING, key, text)
+            yield within(_STORE_SECONDS, wait)
+
+    @property
+    def _saver(self) -> BaseCheckpointSaver[Any] | None:
+        named = self.config.get("configurable", {}).get("thread_id") is not None
+        return checkpointer_of(self.config) if named else None
+
+    def _put(self, kind: Kind, key: str, entry: dict[str, Any]) -> PutOp:
+        return PutOp(self._space(kind), key, entry, index=False, ttl=self._ttl.get("default_ttl"))
 
     @property
     def _ttl(self) -> TTLConfig:
@@ -148,8 +193,8 @@ class ThreadStorage:
 
     def _checkpointed(self, key: str, entry: dict[str, Any] | None = None) -> Flow[Any]:
         """Read originals from the checkpointer, or write `entry` there. `None` if that fails."""
-        thread_id = self.config.get("configurable", {}).get("thread_id")
-        if thread_id is None or (saver := checkpointer_of(self.config)) is None:
+        thread_id = self.thread_id
+        if (saver := self._saver) is None:
             return None
         try:
             if entry is None:
@@ -226,6 +271,12 @@ def _batch(store: BaseStore, ops: Sequence[Op], seconds: float) -> Io:
     """A time limit costs a sync call a thread, which is more than `InMemoryStore` ever takes."""
     wait = io(store.batch, store.abatch, ops)
     return wait if type(store) is InMemoryStore else within(seconds, wait)
+
+
+def _thread_id(config: RunnableConfig) -> object:
+    settings = config.get("configurable", {})
+    thread_id = settings.get("thread_id")
+    return settings.get("session_id") if thread_id is None else thread_id
 
 
 def _label(thread_id: object) -> str:

@@ -15,6 +15,7 @@ from langchain_context_budget import (
 from langchain_context_budget.flow import drive
 from langchain_context_budget.storage import originals
 from langchain_context_budget.storage.entries import MEMORY, ORIGINALS, ThreadStorage
+from langchain_context_budget.storage.ledger import forget_ledgers
 
 
 def agent_on(entry, model, tools=(), *, checkpointer=None, store=None, **options):
@@ -39,6 +40,7 @@ def restart():
     """Lose all that the process remembers."""
     MEMORY.clear()
     ORIGINALS.clear()
+    forget_ledgers()
 
 
 def thread(name):

@@ -1,0 +1,48 @@
+"""Save shed messages that a kept transcript does not hold, so that `recall` can return them.
+
+A prompt template adds documents that are in no transcript, and middleware may rewrite a message
+on its way to the model, as by redacting it.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from langchain_core.messages import BaseMessage
+
+from langchain_context_budget.compaction.draft import Request
+from langchain_context_budget.compaction.records import Compaction
+from langchain_context_budget.flow import Flow
+from langchain_context_budget.internals import Channels, channels_of
+from langchain_context_budget.messages.documents import documents_in
+from langchain_context_budget.messages.marks import marks_of, ref_of
+from langchain_context_budget.storage import originals
+
+
+def save_for_recall(
+    request: Request, record: Compaction, touched: Sequence[BaseMessage]
+) -> Flow[None]:
+    """Save them as the model was given them, and say so in the record."""
+    if not request.toolset.recall:
+        return
+    lacking: set[str] = set()
+    if channels := channels_of(request.config):
+        saved = (
+            ref for earlier in request.records if earlier.get("saved") for ref in _refs(earlier)
+        )
+        lacking = {*_refs(record)} - {*map(ref_of, _messages_in(channels)), *saved}
+    shed = [m for m in touched if "role" not in marks_of(m) and (lacking or documents_in(m))]
+    given = yield from request.given(shed)
+    if kept := [m for m in given if documents_in(m) or (m.content and ref_of(m) in lacking)]:
+        record["saved"] = True
+        yield from originals.save(request.storage, record, kept)
+
+
+def _refs(record: Compaction) -> Iterator[str]:
+    for step in record["steps"]:
+        yield from step.get("refs", step["ids"]) if step["step"] != "reasoning" else ()
+
+
+def _messages_in(channels: Channels) -> Iterator[BaseMessage]:
+    """The messages in a graph's state, under whatever key."""
+    for channel in channels.values():
+        if channel.is_available() and isinstance(value := channel.get(), list):
+            yield from (item for item in value if isinstance(item, BaseMessage))
