@@ -172,7 +172,8 @@ class Quote:
         prompt = reported or self.prompt
         output = usage.get("output_tokens") or 0
         if not output and not reported:
-            output = self.reply if self.reasons else prompt_bound(self.meter, [reply], {})
+            shown = self.meter.estimate(*split_system([reply]), {}).tokens
+            output = self.reply if self.reasons else shown
         details = usage.get("input_token_details") or {}
 
         def cached(ending: str) -> int:

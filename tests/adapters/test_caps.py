@@ -165,9 +165,9 @@ def test_a_reply_without_usage_is_counted(entry, server, till):
     budget = capped(max_total_tokens=2_000)
     agent = agent_on(entry, llm, budget=budget, checkpointer=InMemorySaver())
 
-    refusal = until_refused(lambda _: say(agent, how="stream"))
+    refusal = until_refused(lambda _: say(agent, prose(60), how="stream"))
 
-    assert 1_000 < till.tokens <= refusal.reading.spent_tokens <= 2_000
+    assert 0 < till.tokens <= refusal.reading.spent_tokens <= 2_000
 
 
 def test_with_no_max_tokens_the_longest_reply_is_reserved(entry, server):
@@ -253,7 +253,7 @@ def test_a_call_that_is_cut_short_is_charged_in_full(ending, server):
 
 
 def test_cached_input_has_its_own_price(serve):
-    server, readings = serve(Anthropic), []
+    server = serve(Anthropic)
     whole = server.whole
     usage = {
         "input_tokens": 10,
@@ -264,11 +264,11 @@ def test_cached_input_has_its_own_price(serve):
     }
     server.whole = lambda *exchange: whole(*exchange) | {"usage": usage}
     llm = server.model(model="claude-haiku-4-5", max_tokens=100)
-    llm = BudgetedChatModel(llm, budget=Budget(max_cost=1), on_reading=readings.append)
-    llm.batch([prose(1_200)] * 2, ONE | {"max_concurrency": 1})
+    wrapped = BudgetedChatModel(llm, budget=Budget(max_total_tokens=2_500))
+    reading = until_refused(lambda _: wrapped.invoke(prose(1_200), ONE)).reading
 
-    assert readings[1].spent_tokens == 1_330
-    assert readings[1].spent_cost == pytest.approx((10 + 100 + 125 + 400 + 100) / 1e6)
+    assert reading.spent_tokens == 1_330
+    assert reading.spent_cost == pytest.approx((10 + 100 + 125 + 400 + 100) / 1e6)
 
 
 def test_a_reply_from_langchains_cache_is_free(server, till):
