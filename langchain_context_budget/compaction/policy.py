@@ -23,32 +23,29 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable
 
 from langchain_context_budget.budget import Budget
-from langchain_context_budget.compaction.draft import Draft, Request, Shed, Targets, folded
+from langchain_context_budget.compaction.draft import Draft, Request, Shed, Targets
 from langchain_context_budget.compaction.plan import Done, Plan, plan_of
 from langchain_context_budget.compaction.records import Compaction, Reason
 from langchain_context_budget.compaction.refusal import refusal
 from langchain_context_budget.compaction.steps.add_recalled import add_recalled
-from langchain_context_budget.compaction.steps.clip import clip, results_beside_words
+from langchain_context_budget.compaction.steps.clip import clip
 from langchain_context_budget.compaction.steps.custom import name_of, run_custom
 from langchain_context_budget.compaction.steps.drop_reasoning import drop_stale_reasoning
 from langchain_context_budget.compaction.steps.excerpt import excerpt
 from langchain_context_budget.compaction.steps.fold_turns import Fold, shrink_digest
 from langchain_context_budget.compaction.steps.shed_documents import (
     shed_documents,
-    without_documents,
 )
 from langchain_context_budget.compaction.steps.shed_media import shed_media
 from langchain_context_budget.compaction.steps.stub_results import stub_tool_results
+from langchain_context_budget.compaction.targets import digest_cost, tail_of, targets_for
 from langchain_context_budget.compaction.view import View
 from langchain_context_budget.digest.jobs import Jobs
-from langchain_context_budget.digest.prompts import TOKENS_PER_WORD
-from langchain_context_budget.digest.sections import Sizes
 from langchain_context_budget.digest.summarizer import Summarizer
 from langchain_context_budget.digest.writer import PART_TOKENS, RATIO
 from langchain_context_budget.flow import HEAVY, Flow
 from langchain_context_budget.messages.history import is_familiar
 from langchain_context_budget.messages.marks import marks_of
-from langchain_context_budget.messages.outline import Outline
 from langchain_context_budget.messages.turns import leading_system, voice_of
 from langchain_context_budget.metering.model import MeteredModel
 
@@ -57,15 +54,6 @@ STEPS: frozendict[str, Callable[[Draft, Targets], Shed | None]] = frozendict(
 )
 """The steps by name, but for `turns`, which waits for a summarizer."""
 
-# Shares of the free room, which is the limit less what cannot be shed; and bounds in tokens.
-_NOTES, _MOST_NOTES = 0.32, 32_000
-_SAID, _LEAST_SAID, _MOST_SAID = 0.05, 150, 2_000
-_NAMES, _MOST_NAMES = 0.04, 2_000
-_TAIL, _LEAST_TAIL = 0.12, 600
-_LOW_WATER = 0.28
-_LEAST_GAIN = 0.2
-_WORTH_STARTING = 0.95
-
 # Shares of the trigger.
 _RESTORE_UNDER = 0.95
 _PREPARE_FROM = 0.6
@@ -73,7 +61,6 @@ _PROTECTED_DOWN_TO = 0.7
 
 _RECALLED, _LEAST_RECALLED, _MOST_RECALLED = 0.2, 60, 3_000
 _RECALL_FRAME = 80
-_CLIPPED = 50
 _SHORT_MESSAGE = 100
 _LEAST_WORTH_A_SUMMARY = 300
 _PATIENCE = 30.0
@@ -195,7 +182,7 @@ class Policy:
         self, draft: Draft, sent: Draft, targets: Targets, reason: Reason, focus: str | None
     ) -> Flow[Shed | None]:
         """Fold all but the last turns, paying only for notes that have not been written already."""
-        start, deepest = _tail(draft, targets, reason)
+        start, deepest = tail_of(draft, targets, reason)
         outline, request, summarizer = draft.outline, draft.request, self._summarizer
         going = [at for at in range(start) if at not in outline.staying and at not in outline.ours]
         recalls = [at for at in outline.ours if at < start and outline.traits[at].ours == "recall"]
@@ -249,8 +236,8 @@ class Policy:
         if not near or self._summarizer.free or "turns" not in draft.metered.budget.steps:
             return
         yield HEAVY
-        targets, request = _targets(draft), draft.request
-        start, deepest = _tail(draft, targets, "trigger")
+        targets, request = targets_for(draft), draft.request
+        start, deepest = tail_of(draft, targets, "trigger")
         fold = Fold(draft, targets.digest, deepest)
         ready, count = (
             (yield from self._jobs.ready(request.storage, fold.backlog)),
@@ -316,7 +303,8 @@ def _restore(draft: Draft) -> list[Done]:
     ):
         return []
     done = [Done("restore", draft, Shed(whole, []))]
-    if shed := drop_stale_reasoning(whole):
+    # Nothing differs from the transcript now, but its replies were signed under the old view.
+    if shed := drop_stale_reasoning(whole, first_edit=0):
         view = replace(shed.draft.view, forced=True)  # Or the next call would restore it again.
         done.append(Done("reasoning", whole, replace(shed, draft=whole.under(view))))
     return done
@@ -327,7 +315,7 @@ def _make_room(draft: Draft) -> tuple[Draft, Targets, list[Done]]:
 
     Gives the draft to shed from, its targets, and what was done.
     """
-    targets, outline = _targets(draft), draft.outline
+    targets, outline = targets_for(draft), draft.outline
     done: list[Done] = []
     trigger, newest = draft.room.trigger, outline.newest
     if targets.floor <= trigger and targets.free >= 0:
@@ -341,7 +329,7 @@ def _make_room(draft: Draft) -> tuple[Draft, Targets, list[Done]]:
             ):
                 done.append(Done("excerpt", draft, shed))
                 excess -= draft.tokens - shed.draft.tokens
-                draft, targets = shed.draft, _targets(shed.draft)
+                draft, targets = shed.draft, targets_for(shed.draft)
     if "turns" not in draft.metered.budget.steps:
         return draft, targets, done
     # What piles up goes oldest first, before it makes every call a compaction.
@@ -350,7 +338,7 @@ def _make_room(draft: Draft) -> tuple[Draft, Targets, list[Done]]:
     going = [at for at, freed in zip(piled, _sums(draft, piled), strict=False) if freed < excess]
     if going:
         draft = draft.releasing(going)
-        targets = _targets(draft)
+        targets = targets_for(draft)
     older = [
         at
         for at in draft.outline.protected
@@ -366,7 +354,7 @@ def _make_room(draft: Draft) -> tuple[Draft, Targets, list[Done]]:
         refused = at >= outline.unseen and draft.cost([at]) > _SHORT_MESSAGE
         if targets.free + (0 if refused else passing) < 0 and (refused or at < outline.unseen):
             draft = draft.releasing([at])
-            targets = _targets(draft)
+            targets = targets_for(draft)
     return draft, targets, done
 
 
@@ -374,114 +362,9 @@ def _sums(draft: Draft, positions: Sequence[int]) -> Iterable[int]:
     return accumulate((draft.cost([at]) for at in positions), initial=0)
 
 
-def _targets(draft: Draft) -> Targets:
-    """The targets for a draft that has not been shed yet."""
-    budget, outline = draft.metered.budget, draft.outline
-    floor, margin = _floor(draft)
-    free = draft.room.limit - floor - margin
-    # What stays will have no reported usage behind it, so it will carry a full margin.
-    recent = outline.turns[-max(budget.keep_turns, 1) :]
-    sample = draft.under(folded(draft, recent[0].start if recent else 0)).estimate
-    if free > 0 and (kept := sample.tokens - floor) > 0:
-        free = free * kept // (kept + max(sample.margin - margin, 0))
-    span = int(max(free, 0) * budget.trigger)
-    # One long user message does not shrink the digest for good, unless it must.
-    digest = _sizes(int((span + draft.cost(outline.held)) / 0.8), budget.digest_words).within(
-        free * 3 // 5
-    )
-    room = int(span / 0.8)
-    tail = max(int(room * _TAIL), min(span // 4, _LEAST_TAIL))
-    low = floor + min(
-        max(int(room * _LOW_WATER), _digest_cost(draft) + tail + span // 8), span * 3 // 4
-    )
-    start, worthwhile = floor + int(span * _WORTH_STARTING), draft.tokens - int(room * _LEAST_GAIN)
-    return Targets(floor, free, floor + span, low, tail, start, worthwhile, digest)
-
-
-def _sizes(room: int, words: int | None) -> Sizes:
-    notes = int(words * TOKENS_PER_WORD) if words else min(int(room * _NOTES), _MOST_NOTES)
-    said = min(max(int(room * _SAID), _LEAST_SAID), _MOST_SAID)
-    return Sizes(notes, said, min(int(room * _NAMES), _MOST_NAMES), words)
-
-
-def _floor(draft: Draft) -> tuple[int, int]:
-    """The tokens and the margin of what cannot be shed."""
-    least = without_documents(draft.under(folded(draft, len(draft.messages))))
-    tokens, margin, outline = least.tokens, least.estimate.margin, least.outline
-    if least.easy:
-        return tokens, margin
-    # A pin keeps its whole turn, but the rest of that turn can be clipped.
-    left = tokens - _clipping_saves(
-        least, (outline.staying - outline.protected) | results_beside_words(least)
-    )
-    return left, margin * left // tokens
-
-
-def _clipping_saves(draft: Draft, positions: Iterable[int]) -> int:
-    """The most tokens that clipping these messages would free, if the budget allows it."""
-    if "clip" not in draft.metered.budget.steps:
-        return 0
-    return sum(max(draft.cost([at]) - _CLIPPED, 0) for at in positions)
-
-
-def _tail(draft: Draft, targets: Targets, reason: Reason) -> tuple[int, int]:
-    """Where the verbatim tail starts, and the latest that it could start.
-
-    It holds the last `keep_turns` as far as they fit under the mark, and the newest in any case.
-    While the request can fit with them, it also holds what the user is plainly working with: the
-    reply that they are answering, and a long message of theirs from those turns.
-    """
-    outline, most = draft.outline, max(draft.metered.budget.keep_turns, 1)
-    after = -1 if outline.digest is None else outline.digest
-    own = [
-        turn for turn in outline.turns[-most - 2 :] if turn.start > after and {*turn} - outline.ours
-    ]
-    if not own:
-        return 0, 0
-    room = targets.high - targets.floor
-    for_unseen = max(room - targets.digest.total, targets.tail)
-    digest = min(targets.digest.total, _digest_cost(draft) + targets.free // 8)
-    for_work = (
-        targets.free - digest if reason == "trigger" else max(room, targets.free * 9 // 10) - digest
-    )
-    answered = _answered(outline)
-    kept = 0
-    start = latest = next(at for at in own[-1] if at not in outline.ours)
-    for back, turn in enumerate(reversed(own)):
-        loose = [at for at in turn if at not in outline.staying]
-        kept += (cost := draft.cost(loose))
-        if outline.roles[turn.start] == "system":  # It would follow the digest.
-            continue
-        unseen, recent = turn.stop > outline.unseen, back < most
-        least = kept - _clipping_saves(draft, outline.unseen_results.intersection(loose))
-        pasted = (
-            recent
-            and cost > targets.tail
-            and outline.is_users(turn[-1])
-            and reason in ("trigger", "limit")
-        )
-        if (pasted and reason == "trigger") or ((pasted or answered in turn) and kept <= for_work):
-            start = latest = turn.start
-        elif recent and least <= (for_unseen if unseen else targets.tail):
-            start = turn.start
-            latest = start if unseen else latest
-    return start, latest
-
-
-def _answered(outline: Outline) -> int | None:
-    """The assistant's reply that the user's new message answers."""
-    earlier = (at for at in reversed(range(outline.unseen)) if at not in outline.ours)
-    at = next(earlier, None) if (outline.newest or 0) >= outline.unseen else None
-    return at if at is not None and outline.roles[at] == "assistant" else None
-
-
-def _digest_cost(draft: Draft) -> int:
-    return 0 if draft.outline.digest is None else draft.cost([draft.outline.digest])
-
-
 def _is_worth_folding(draft: Draft, targets: Targets, size: int, reason: Reason) -> bool:
     """Whether to fold this many tokens, judged before the notes are paid for."""
-    growth = min(targets.digest.total - _digest_cost(draft), size // 3)
+    growth = min(targets.digest.total - digest_cost(draft), size // 3)
     if reason == "trigger":
         return draft.tokens - size + growth <= targets.worthwhile
     excess = draft.tokens + draft.estimate.margin - draft.room.limit

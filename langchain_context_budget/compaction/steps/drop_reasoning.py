@@ -39,14 +39,18 @@ _OTHER_MAKERS = re.compile(
 _CITES_BY_INDEX = re.compile(r'"(?:document|search_?result)_?index":', re.IGNORECASE)
 
 
-def drop_stale_reasoning(draft: Draft) -> Shed | None:
-    """Make an edited draft one that its provider accepts."""
+def drop_stale_reasoning(draft: Draft, first_edit: int | None = None) -> Shed | None:
+    """Make an edited draft one that its provider accepts.
+
+    `first_edit` is by default the first position at which it differs from what its caller gave.
+    """
     fields = vars(draft.metered.llm)
     settings = {**fields, **(fields.get("model_kwargs") or {}), **draft.request.kwargs}
     chained = any(map(settings.get, ("use_previous_response_id", "use_previous_interaction_id")))
     renumbered = _citable(draft.messages) != _citable(draft.request.history.messages)
     model = str(draft.request.kwargs.get("model") or model_name(draft.metered.llm))
-    first_edit, splices = _first_edit(draft), {}
+    first_edit = _first_edit(draft) if first_edit is None else first_edit
+    splices = {}
     for at, message in enumerate(draft.messages):
         if not isinstance(message, AIMessage) or at in draft.outline.ours:
             continue
@@ -61,7 +65,6 @@ def drop_stale_reasoning(draft: Draft) -> Shed | None:
 
 
 def _first_edit(draft: Draft) -> int:
-    """The first position at which the draft differs from what its caller gave."""
     if draft.system != [*draft.request.system]:
         return 0
     pairs = enumerate(zip(draft.messages, draft.request.history.messages, strict=False))
