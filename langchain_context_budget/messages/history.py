@@ -44,7 +44,7 @@ class History:
         chains: For each message, the hash of it and of all that precede it.
     """
 
-    def __init__(self, messages: Sequence[BaseMessage], known: _Known) -> None:
+    def __init__(self, messages: Sequence[BaseMessage], known: _Seen) -> None:
         self.messages, self._places = messages, known.places
         self.keys, self.chains, self._derived = known.keys, known.chains, known.derived
 
@@ -56,7 +56,7 @@ class History:
             return cls(messages, old)
         continues = shared >= len(old.keys) - 1
         reusable = continues and len(old.places) < 2 * shared
-        new = _Known(
+        new = _Seen(
             _cache_key(messages),
             old.fields[:shared],
             old.sizes[:shared],
@@ -140,7 +140,7 @@ def forget_histories() -> None:
 
 
 @dataclass(frozen=True, slots=True)
-class _Known:
+class _Seen:
     """A conversation as it was last seen, and all that was worked out from it."""
 
     key: Hashable
@@ -156,7 +156,7 @@ class _Known:
 
 
 # Evicting the least recent, conversations that take turns would each push out the next one.
-_cache: RRCache[Hashable, _Known] = RRCache(_CACHE_BYTES, getsizeof=_Known.weight)
+_cache: RRCache[Hashable, _Seen] = RRCache(_CACHE_BYTES, getsizeof=_Seen.weight)
 _lock = threading.Lock()
 
 
@@ -174,7 +174,7 @@ def _hint(message: BaseMessage) -> int:
     return hash((call, content[:400] if isinstance(content, str) else len(content)))
 
 
-def _recognize(messages: Sequence[BaseMessage]) -> tuple[_Known, int]:
+def _recognize(messages: Sequence[BaseMessage]) -> tuple[_Seen, int]:
     """This conversation as it was last seen, and how many of its messages are unchanged."""
     first = _hint(messages[0]) if messages else 0
     for at in reversed(range(len(messages))):
@@ -183,7 +183,7 @@ def _recognize(messages: Sequence[BaseMessage]) -> tuple[_Known, int]:
                 known = _cache.get(key)
             if known:
                 return known, _shared(known.fields, messages)
-    return _Known(None, [], array("q"), [], [], {}, {}), 0
+    return _Seen(None, [], array("q"), [], [], {}, {}), 0
 
 
 def _shared(snapshots: list[dict[str, Any]], messages: Sequence[BaseMessage]) -> int:

@@ -35,7 +35,7 @@ _OTHER_BUILT_IN = 1_000
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class Preamble:
     """Something that the model reads ahead of the messages.
 
     Attributes:
@@ -50,9 +50,9 @@ class Part:
     hosted: bool = False
 
 
-_FREE = Part("", NOTHING, 0)
+_FREE = Preamble("", NOTHING, 0)
 # OpenAI's pro mode adds hidden work of its own, whose size is as unsure as reasoning's.
-_PRO_MODE = Part("pro", Kinds(reasoning=1_600), 0, hosted=True)
+_PRO_MODE = Preamble("pro", Kinds(reasoning=1_600), 0, hosted=True)
 
 
 class Keywords:
@@ -60,11 +60,11 @@ class Keywords:
 
     def __init__(self, family: Family, counter: Counter) -> None:
         self._family, self._counter = family, counter
-        self._parts: LRUCache[Hashable, Part] = LRUCache(2_048)
-        self._totals: LRUCache[Hashable, Part] = LRUCache(256)
+        self._parts: LRUCache[Hashable, Preamble] = LRUCache(2_048)
+        self._totals: LRUCache[Hashable, Preamble] = LRUCache(256)
         self._lock = threading.Lock()
 
-    def price(self, kwargs: Mapping[str, Any]) -> Part:
+    def price(self, kwargs: Mapping[str, Any]) -> Preamble:
         """Everything in `kwargs` that takes up room in the window.
 
         Raises:
@@ -91,7 +91,7 @@ class Keywords:
                 for part in parts:
                     kinds = kinds.plus(part.kinds)
                 size, hosted = sum(p.size for p in parts), any(p.hosted for p in parts)
-                self._totals[key] = Part(key, kinds, size, hosted)
+                self._totals[key] = Preamble(key, kinds, size, hosted)
             return self._totals[key]
 
     def _tool_prompt(self, choice: object) -> int:
@@ -101,7 +101,7 @@ class Keywords:
         named = forced and choice not in ("any", "required", True)
         return self._family.tools + forced * self._family.forced + named * self._family.named
 
-    def _cached(self, price: Callable[[Any], Part], value: Any) -> Part:
+    def _cached(self, price: Callable[[Any], Preamble], value: Any) -> Preamble:
         fingerprint = _fingerprint(value)
         if fingerprint is None:
             return price(value)
@@ -114,7 +114,7 @@ class Keywords:
                 self._parts[key] = part
         return part
 
-    def _tool(self, tool: Any) -> Part:
+    def _tool(self, tool: Any) -> Preamble:
         if isinstance(tool, BaseModel) and not isinstance(tool, BaseTool):
             tool = tool.model_dump(mode="json", exclude_none=True)  # Google's `Tool`
         if _is_deferred(tool):
@@ -134,9 +134,9 @@ class Keywords:
         kind, text = str(tool.get("type")), compact(tool)
         known = next((size for name, size in _BUILT_IN.items() if kind.startswith(name)), None)
         kinds = self._counter.measure(text)._replace(framing=known or _OTHER_BUILT_IN)
-        return Part(hash_of(text), kinds, len(text), hosted=known is None)
+        return Preamble(hash_of(text), kinds, len(text), hosted=known is None)
 
-    def _format(self, value: Any) -> Part:
+    def _format(self, value: Any) -> Preamble:
         check_size(value)
         if isinstance(value, BaseModel):
             value = value.model_dump(mode="json", exclude_none=True)  # Google's `Schema`
@@ -155,15 +155,15 @@ class Keywords:
             text = f"{value.get('name', '')}{value.get('description') or ''}\n\n{text}"
         return self._schema(text, self._family.response_format, len(compact(value)))
 
-    def _prompt(self, value: Any) -> Part:
+    def _prompt(self, value: Any) -> Preamble:
         check_size(value)
         text = value if isinstance(value, str) else compact(value)
         kinds = self._counter.measure(text)._replace(framing=self._family.message)
-        return Part(hash_of(text), kinds, len(text))
+        return Preamble(hash_of(text), kinds, len(text))
 
-    def _schema(self, text: str, framing: float, size: int) -> Part:
+    def _schema(self, text: str, framing: float, size: int) -> Preamble:
         kinds = self._counter.measure(text)
-        return Part(hash_of(text), kinds._replace(schema=kinds.tokens, framing=framing), size)
+        return Preamble(hash_of(text), kinds._replace(schema=kinds.tokens, framing=framing), size)
 
 
 def _is_deferred(tool: Any) -> bool:

@@ -8,7 +8,7 @@ from math import floor, log10
 
 from langchain_context_budget.reporting.display import Report
 from langchain_context_budget.reporting.plain import inline
-from langchain_context_budget.reporting.results import Call, Run
+from langchain_context_budget.reporting.results import PlayedCall, Run
 
 _HEADROOM = 1.25
 """A bare run may reach a hundred windows. Drawn whole, it would flatten the budgeted one."""
@@ -70,7 +70,7 @@ class Chart:
         return self._path(points)
 
     @property
-    def sent(self) -> list[Call]:
+    def sent(self) -> list[PlayedCall]:
         """The calls that were admitted."""
         return [call for call in self.run.calls if call.sent is not None]
 

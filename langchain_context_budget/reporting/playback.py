@@ -32,7 +32,7 @@ from langchain_context_budget.reporting.costs import Bill, SummarizerBills, cost
 from langchain_context_budget.reporting.events import turns_of
 from langchain_context_budget.reporting.log import CompactionLog
 from langchain_context_budget.reporting.losses import Losses
-from langchain_context_budget.reporting.results import Call, Run
+from langchain_context_budget.reporting.results import PlayedCall, Run
 from langchain_context_budget.reporting.threads import Snapshot
 from langchain_context_budget.reporting.transcripts import Transcript
 from langchain_context_budget.storage.entries import forget
@@ -59,7 +59,7 @@ class Playback:
         self._shown: list[BaseMessage] = []
         self._records: list[Compaction] = []
         self._snapshots: dict[str, Snapshot] = {}
-        self._calls: list[Call] = []
+        self._calls: list[PlayedCall] = []
         self._refusal: str | None = None
         self._whole = self._estimate(self._messages)
         self._saved = self._quiet_below = 0
@@ -96,7 +96,7 @@ class Playback:
             except BudgetExceededError as error:
                 self._refusal = str(error)
         bare = size if self._records or sent is None else sent
-        self._calls.append(Call(turn, bare, sent, min(cached, sent or 0), reply))
+        self._calls.append(PlayedCall(turn, bare, sent, min(cached, sent or 0), reply))
 
     def _admit(self, at: int, size: int) -> int:
         """Run the node, and give the tokens at the start of the request that it left alone."""
@@ -119,7 +119,7 @@ class Playback:
         same = takewhile(lambda pair: pair[0] is pair[1], zip(before, self._shown, strict=False))
         return self._estimate([message for message, _ in same]).tokens
 
-    def _answering(self, reply: BaseMessage, call: Call) -> BaseMessage:
+    def _answering(self, reply: BaseMessage, call: PlayedCall) -> BaseMessage:
         """The reply, as it would have come back for this call."""
         if call.sent is None:
             return reply

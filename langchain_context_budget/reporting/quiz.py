@@ -40,7 +40,7 @@ from langchain_context_budget.reporting.own_questions import Evidence, questions
 from langchain_context_budget.reporting.played import Played, rehearse
 from langchain_context_budget.reporting.questions import Question
 from langchain_context_budget.reporting.replies import SavedReplies
-from langchain_context_budget.reporting.scores import Answer, PlannedCalls, Quiz, Score
+from langchain_context_budget.reporting.scores import GradedAnswer, PlannedCalls, Quiz, Score
 from langchain_context_budget.reporting.transcripts import Transcript
 
 QUESTIONS, CONCURRENCY = 10, 8
@@ -162,7 +162,7 @@ def _scores(
     }
     calls.each("Playing", lambda one: one.run(calls.check), played.values())
 
-    def answer(job: tuple[int, int, Question]) -> Answer:
+    def answer(job: tuple[int, int, Question]) -> GradedAnswer:
         b, n, question = job
         grade: Grade
         try:
@@ -173,7 +173,7 @@ def _scores(
                 raise
             reply, grade = str(error), "refused"
         turn, text = evidence[n].of(question)
-        return Answer(
+        return GradedAnswer(
             conversation=papers[n][0].name,
             question=question.question,
             expected=question.answer,
@@ -206,7 +206,7 @@ def _scores(
     return scores
 
 
-def _graded(answers: Sequence[Answer], judge: Judge, calls: _Calls) -> list[Answer]:
+def _graded(answers: Sequence[GradedAnswer], judge: Judge, calls: _Calls) -> list[GradedAnswer]:
     due = {a: Submission(a.question, a.expected, a.reply) for a in answers if a.grade == "ungraded"}
     grades: dict[Submission, Grade] = {}
     for batch in calls.each("Grading", judge.grade, judge.batches(due.values())):

@@ -12,7 +12,7 @@ from langchain_context_budget.reporting.trail import Trail
 
 
 @dataclass(frozen=True)
-class Call:
+class PlayedCall:
     """One model call. All figures but the first are tokens.
 
     Attributes:
@@ -57,7 +57,7 @@ class Run:
     limit: int
     trigger: int
     turns: int
-    calls: list[Call]
+    calls: list[PlayedCall]
     dies_at: int | None
     refused_at: int | None
     refusal: str | None

@@ -38,7 +38,7 @@ class PlannedCalls:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answer:
+class GradedAnswer:
     """One question, as it was answered under one budget.
 
     Attributes:
@@ -68,7 +68,7 @@ class Score:
     """
 
     label: str
-    answers: list[Answer]
+    answers: list[GradedAnswer]
     compactions: int
     tokens: int | None
     cost: float | None
@@ -95,7 +95,7 @@ class Score:
         return self.right / self.graded if self.graded else None
 
     @property
-    def misses(self) -> list[Answer]:
+    def misses(self) -> list[GradedAnswer]:
         """The answers that were not graded right."""
         return [answer for answer in self.answers if answer.grade != "right"]
 

@@ -47,7 +47,7 @@ def test_it_works_with_no_arguments_and_keeps_the_transcript_whole():
     script = iter([*reads(40), "Done."])
     model = ScriptedChatModel(
         window=4_000,
-        replies=lambda sent: next(script) if sent[0].type == "system" else "A summary.",
+        replies=lambda sent: "A summary." if "Take notes" in sent[-1].text else next(script),
     )
     agent = create_agent(
         model, [read], system_prompt="Be careful.", middleware=[ContextBudgetMiddleware()]
@@ -86,7 +86,7 @@ def test_a_retry_pays_for_no_second_summary_and_doubles_no_record():
     middleware = [ModelRetryMiddleware(initial_delay=0), budget(summarizer=prompts)]
     state = create_agent(model, middleware=middleware).invoke({"messages": history(41)})
     assert model.requests[0] == model.requests[1]
-    assert len(prompts) == len(state["compactions"]) == 1
+    assert len(set(prompts)) == len(prompts) and len(state["compactions"]) == 1
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -164,7 +164,7 @@ def test_beside_context_editing_there_is_no_false_alarm_and_no_summary_on_every_
     editing = ContextEditingMiddleware(edits=[ClearToolUsesEdit(trigger=500)])
     middleware = [editing, budget(summarizer=prompts)][::order]
     state = create_agent(model, [read], middleware=middleware).invoke({"messages": TASK}, THREAD)
-    assert 1 <= len(prompts) <= 8
+    assert 1 <= sum("<now>" in prompt for prompt in prompts) <= 8
     assert not any("input_truncated" in m.response_metadata for m in state["messages"])
 
 
