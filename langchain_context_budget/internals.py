@@ -103,7 +103,7 @@ def channels_of(config: RunnableConfig) -> Channels:
     """The channels of the graph that is running this node. There are none outside a graph."""
     arguments = getattr(config.get("configurable", {}).get("__pregel_read"), "args", ())
     channels = next((argument for argument in arguments if isinstance(argument, Mapping)), {})
-    if _in_graph(config) and not any(name.startswith(_TRIGGERS[:2]) for name in channels):
+    if in_graph(config) and not any(name.startswith(_TRIGGERS[:2]) for name in channels):
         raise _moved("LangGraph's channels")
     return channels
 
@@ -111,7 +111,7 @@ def channels_of(config: RunnableConfig) -> Channels:
 def checkpointer_of(config: RunnableConfig) -> BaseCheckpointSaver[Any] | None:
     """The checkpointer of the graph that is running this node or tool, if it has one."""
     settings = config.get("configurable", {})
-    if _in_graph(config) and _CHECKPOINTER not in settings:
+    if in_graph(config) and _CHECKPOINTER not in settings:
         raise _moved("LangGraph's checkpointer")
     saver = settings.get(_CHECKPOINTER)
     return saver if isinstance(saver, BaseCheckpointSaver) else None
@@ -154,7 +154,8 @@ def keep_out_of_stream(config: RunnableConfig, messages: Iterable[BaseMessage]) 
             handler.seen.update(ids)
 
 
-def _in_graph(config: RunnableConfig) -> bool:
+def in_graph(config: RunnableConfig) -> bool:
+    """Whether this config is that of a graph's node, or of something that one calls."""
     settings, metadata = config.get("configurable", {}), config.get("metadata", {})
     return "checkpoint_ns" in settings and "langgraph_node" in metadata
 

@@ -14,7 +14,7 @@ from langchain_context_budget.adapters.commands import agents_order
 from langchain_context_budget.adapters.configurable import Clients
 from langchain_context_budget.adapters.fingerprints import description, fingerprint
 from langchain_context_budget.adapters.forgeries import drop_forged_marks
-from langchain_context_budget.adapters.listeners import Listener, ReadingListener, current_runtime
+from langchain_context_budget.adapters.listeners import Listener, ReadingListener
 from langchain_context_budget.adapters.lookup import look_up
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.compaction.draft import Draft, Request
@@ -24,6 +24,7 @@ from langchain_context_budget.compaction.records import Compaction, Reason
 from langchain_context_budget.compaction.view import View, in_force
 from langchain_context_budget.digest.summarizer import SummarizerLike, resolve
 from langchain_context_budget.flow import Flow
+from langchain_context_budget.internals import in_graph
 from langchain_context_budget.messages.turns import split_system
 from langchain_context_budget.metering.bindings import (
     BudgetFunction,
@@ -168,7 +169,7 @@ def _is_missing(view: View, request: Request) -> bool:
 
     That is so if `compact` made it, or a call that then failed.
     """
-    if not view.prefix or not (current_runtime() or request.toolset.recall):
+    if not view.prefix or not (in_graph(request.config) or request.toolset.recall):
         return False
     return not any(
         View.of(record) == view

@@ -16,13 +16,12 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langgraph.store.base import BaseStore
-from langgraph.types import interrupt
 from pydantic import Field, SkipValidation
 
 from langchain_context_budget.adapters import streams
 from langchain_context_budget.adapters.budgeter import Budgeter
 from langchain_context_budget.adapters.call import Call, Send
-from langchain_context_budget.adapters.commands import clients_order, forget_and_stop
+from langchain_context_budget.adapters.commands import clients_order, forget_and_stop, stop_run
 from langchain_context_budget.adapters.listeners import Listener, ReadingListener
 from langchain_context_budget.adapters.proxy import ChatProxy, swapped, with_inner_signature
 from langchain_context_budget.budget import Budget
@@ -69,6 +68,8 @@ class BudgetedChatModel(ChatProxy):
         # The class depends on the model, so one that is given by name is built here.
         model = None if llm is None else as_model(cast(ModelLike, llm))
         routed = not isinstance(model, BaseChatModel | None)
+        if routed and not issubclass(RoutedChatModel, cls):
+            raise TypeError(f"{cls.__name__} takes a bare chat model. Bind it after wrapping it.")
         made: Any = ChatProxy.__new__(RoutedChatModel if routed else cls, model)
         vars(made)["llm"] = model
         return cast(Self, made)
@@ -268,7 +269,7 @@ class BudgetedChatModel(ChatProxy):
         if order := clients_order(call.request.config):  # A chat model can only answer, or stop.
             if order.action == "forget":
                 yield from forget_and_stop(call.request.config, self.store)
-            interrupt({"compaction": (yield from call.compact(order.focus))})
+            stop_run(call.request.config, {"compaction": (yield from call.compact(order.focus))})
         return (yield from call.send(send, streams=streams)), call
 
     def _invoke(

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.store.base import BaseStore
 from langgraph.types import interrupt
@@ -74,10 +75,18 @@ def clients_order(config: RunnableConfig) -> Order | None:
 
 def forget_and_stop(config: RunnableConfig, store: BaseStore | None = None) -> Flow[None]:
     """Forget the run's thread, in the graph's store and in `store`, and end the run there."""
-    thread_id, runtime = config.get("configurable", {}).get("thread_id"), current_runtime()
+    thread_id = config.get("configurable", {}).get("thread_id")
+    with var_child_runnable_config.set(config):
+        runtime = current_runtime()
     if thread_id is None or runtime is None:
         raise ValueError(f'{_KEY}="forget" is for a graph\'s run on a thread. Call forget().')
     deleted = 0
     for one in {runtime.store, store}:
         deleted += yield io(forget, aforget, thread_id, one)
-    interrupt({"forgotten": deleted})
+    stop_run(config, {"forgotten": deleted})
+
+
+def stop_run(config: RunnableConfig, outcome: dict[str, Any]) -> None:
+    """End a run with an interrupt. LangGraph sets the context only for a chain's first step."""
+    with var_child_runnable_config.set(config):
+        interrupt(outcome)

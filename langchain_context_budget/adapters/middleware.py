@@ -21,6 +21,7 @@ from langchain_context_budget.adapters.state import Records
 from langchain_context_budget.adapters.tools import recall_tool
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.compaction.toolset import Toolset
+from langchain_context_budget.compaction.view import View
 from langchain_context_budget.digest.summarizer import SummarizerLike
 from langchain_context_budget.flow import Flow, Io, adrive, drive, io
 from langchain_context_budget.internals import as_inside, model_node
@@ -204,10 +205,24 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
             as_given=partial(handler.as_given, given, config),
         )  # fmt: skip
 
+    def _with_recall(self, given: ModelRequest[Any]) -> ModelRequest[Any]:
+        """Put `recall` back if a tool selector has dropped it, and stubs or the digest name it.
+
+        A request that was left with no tools is meant to get an answer, and stays as it is.
+        """
+        records: Any = given.state.get("compactions")
+        if not (records and self.tools and given.tools) or Toolset.of(given.tools).recall:
+            return given
+        name, view = self.tools[0].name, View.of(records[-1])
+        taken = any(getattr(tool, "name", None) == name for tool in given.tools)
+        named = name in f"{view.digest}{view.edits}"
+        return given.override(tools=[*given.tools, *self.tools]) if named and not taken else given
+
     def _call(self, given: ModelRequest[Any], handler: Handler) -> Flow[Response]:
         config = var_child_runnable_config.get() or RunnableConfig()
         if _compacting.get():
             raise Intercepted(given, handler)
+        given = self._with_recall(given)
         call = self._open(given, handler, config)
         if order := clients_order(config):
             if order.action == "forget":

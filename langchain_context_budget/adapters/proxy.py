@@ -74,12 +74,16 @@ class ChatProxy(BaseChatModel):
         fields |= {name: value for name, value in (update or {}).items() if name in fields}
         if inner or deep:
             fields["llm"] = fields["llm"].model_copy(update=inner, deep=deep)
-        return type(self)(**fields) if update or deep else self.__copy__()
+        return self._declared()(**fields) if update or deep else self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What the wrapper has learned and remembered stays behind."""
-        declared = next(c for c in type(self).__mro__ if not vars(c).get("_made_at_run_time"))
-        return _rebuild, (declared, {name: getattr(self, name) for name in self._own_fields()})
+        fields = {name: getattr(self, name) for name in self._own_fields()}
+        return _rebuild, (self._declared(), fields)
+
+    @classmethod
+    def _declared(cls) -> type[Self]:
+        return next(c for c in cls.__mro__ if not vars(c).get("_made_at_run_time"))
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
         return self.model_copy(deep=True)

@@ -1,5 +1,8 @@
 """An agent that runs its own tools, built on any entry point."""
 
+import asyncio
+
+import pytest
 from langchain.agents import create_agent
 from langgraph.graph import START, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
@@ -16,6 +19,8 @@ from langchain_context_budget.flow import drive
 from langchain_context_budget.storage import originals
 from langchain_context_budget.storage.entries import MEMORY, ORIGINALS, ThreadStorage
 from langchain_context_budget.storage.ledger import forget_ledgers
+
+both = pytest.mark.parametrize("sync", [True, False], ids=["sync", "async"])
 
 
 def agent_on(entry, model, tools=(), *, checkpointer=None, store=None, **options):
@@ -34,6 +39,12 @@ def agent_on(entry, model, tools=(), *, checkpointer=None, store=None, **options
     chain = view | model.bind_tools(tools) | (lambda reply: {"messages": [reply]})
     graph.add_node("model", chain).add_conditional_edges("model", tools_condition)
     return graph.add_edge(START, first).add_edge("tools", first).compile(**saving)
+
+
+def run(agent, given, config=None, sync=True, **options):
+    if sync:
+        return agent.invoke(given, config, **options)
+    return asyncio.run(agent.ainvoke(given, config, **options))
 
 
 def restart():
