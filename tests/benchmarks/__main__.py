@@ -5,7 +5,6 @@ import warnings
 from importlib import import_module
 from pathlib import Path
 
-import tests.conftest  # noqa: F401 (it finds tiktoken's vocabulary)
 from tests.benchmarks.contenders import CONTENDERS, installed
 from tests.benchmarks.transcripts import HALVES
 

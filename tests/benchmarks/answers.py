@@ -21,7 +21,6 @@ from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_openai import ChatOpenAI
 
-import tests.conftest  # noqa: F401 (it finds tiktoken's vocabulary)
 from langchain_context_budget import Budget, BudgetExceededError, CompactionNode
 from langchain_context_budget.reporting.asking import play, request_for, through
 from langchain_context_budget.reporting.grading import (

@@ -15,7 +15,6 @@ from unittest import mock
 from langchain_core.messages import AIMessage, SystemMessage
 from langchain_core.messages.utils import count_tokens_approximately
 
-import tests.conftest  # noqa: F401  It points tiktoken at an installed vocabulary.
 from langchain_context_budget.messages.history import History
 from langchain_context_budget.metering.counters import ESTIMATE
 from langchain_context_budget.metering.meter import Meter

@@ -12,7 +12,6 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-import tests.conftest  # noqa: F401  It points tiktoken at an installed vocabulary.
 from langchain_context_budget.metering.overflow import Overflow, overflow_in
 from tests.support.providers.failures import raised_by
 

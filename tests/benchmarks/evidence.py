@@ -16,7 +16,6 @@ from statistics import median
 from langchain_core.messages import AIMessage, HumanMessage, convert_to_messages
 from langgraph.graph import add_messages
 
-import tests.conftest  # noqa: F401 (it finds tiktoken's vocabulary)
 from langchain_context_budget import Budget, CompactionNode, view
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.benchmarks.provider import prompt_tokens, tokens

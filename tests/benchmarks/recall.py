@@ -22,7 +22,6 @@ from langgraph.store.memory import InMemoryStore
 from nltk.stem import PorterStemmer
 from rank_bm25 import BM25Okapi
 
-import tests.conftest  # noqa: F401 (it finds tiktoken's vocabulary)
 from langchain_context_budget import (
     Budget,
     BudgetState,

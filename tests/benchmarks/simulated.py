@@ -20,7 +20,6 @@ from pathlib import Path
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import AIMessage
 
-import tests.conftest  # noqa: F401 (it finds tiktoken's vocabulary)
 from langchain_context_budget import Budget, BudgetedChatModel
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.benchmarks.contenders import Setting, summarization_tuned
