@@ -138,9 +138,9 @@ class Writer:
         flows, owners = [], []
         for start, end in pairwise(cuts):
             batches = [*self._batches(pieces[start:end], costs[start:end], room)]
-            context = self._context(messages, span.start + start, room // 3)
-            for batch in batches:
-                last = now and end == len(pieces) and batch is batches[-1]
+            for first, batch in batches:
+                context = self._context(messages, span.start + start + first, room // 3)
+                last = now and end == len(pieces) and batch is batches[-1][1]
                 flows.append(self._read(batch, context, tokens, now=last))
                 owners.append(start)
         skipped = max(len(flows) - _MOST_REQUESTS, 0)
@@ -193,23 +193,26 @@ class Writer:
 
     def _batches(
         self, pieces: Sequence[Piece], costs: Sequence[int], room: int
-    ) -> Iterator[list[Piece]]:
-        """Whole messages while they fit a request. One that could never fit is split."""
-        batch: list[Piece] = []
+    ) -> Iterator[tuple[int, list[Piece]]]:
+        """Whole messages while they fit a request, each lot with the position of its first.
+
+        A message that could never fit is split.
+        """
+        first, batch = 0, list[Piece]()
         left = room = max(room, 50) * 11 // 10
-        for (speaker, text), cost in zip(pieces, costs, strict=True):
+        for at, ((speaker, text), cost) in enumerate(zip(pieces, costs, strict=True)):
             step = max(len(text) * room * 9 // 10 // cost, 20)
             inner = range(step, len(text), step) if cost > room else ()
             for start, end in pairwise(
-                [0, *(cut_near(text, at, step // 12) for at in inner), len(text)]
+                [0, *(cut_near(text, n, step // 12) for n in inner), len(text)]
             ):
                 size = cost * (end - start) // (len(text) or 1)
                 if batch and size > left:
-                    yield batch
-                    batch, left = [], room
+                    yield first, batch
+                    first, batch, left = at, [], room
                 batch.append((speaker, text[start:end]))
                 left -= size
-        yield batch
+        yield first, batch
 
     def _read(
         self, pieces: Sequence[Piece], context: str, tokens: int, *, now: bool, splits: int = 0

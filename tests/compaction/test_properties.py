@@ -86,7 +86,7 @@ def test_the_guarantees_hold_on_every_call(entry, seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_window_too_small_is_refused_and_never_overrun(entry, seed):
     rng = random.Random(seed)
-    thread = Thread(entry, rng.randrange(450, 1_000))
+    thread = Thread(entry, rng.randrange(450, 1_000), unprotected=True)
     with pytest.raises(BudgetExceededError):
         for batch in [*conversation(rng, 1_000), [AIMessage("Yes?"), HumanMessage(prose(1_000))]]:
             thread.send(*batch)

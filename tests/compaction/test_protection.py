@@ -174,7 +174,9 @@ def test_the_latest_todo_list_and_a_loaded_skill_stay_by_default(entry):
 def test_kept_results_that_pile_up_go_oldest_first(entry):
     thread = Thread(entry, keep=["read"])
     thread.send(*opening())
-    assert prose(400, 11) in texts(work(thread))
+    for n in range(12):
+        sent = thread.send(*step(prose(400, n)))
+    assert prose(400, 11) in texts(sent) and prose(400, 0) not in texts(sent)
 
 
 def test_an_oversized_message_can_go_out_as_an_excerpt(entry):

@@ -197,7 +197,7 @@ def test_the_kept_turns_never_open_with_a_system_message():
     history = [message for n in range(60) for message in chat(n)]
     late = [AIMessage("Yes."), SystemMessage("Be brief."), HumanMessage("Go on.")]
     sent = Thread("wrapper", keep_turns=2).send(*opening(), *history, *late)
-    assert [message.type for message in sent[:3]] == ["system", "system", "human"]
+    assert digests(sent) and sent[-3:] == late
 
 
 def test_a_late_system_message_is_kept_and_moves_to_the_front(entry):

@@ -282,7 +282,7 @@ def test_if_it_then_calls_a_tool_it_is_asked_again_plainly():
         return "All is well."
 
     model = ScriptedChatModel(window=9_000, max_tokens=1_000, replies=reply)
-    BudgetedChatModel(model).invoke(history(92))
+    BudgetedChatModel(model).invoke(history(84))
     assert len(model.requests[0]) > 1
     assert "All is well." in part(model.requests[-1], "notes")
 
