@@ -21,7 +21,7 @@ def save_for_recall(
     request: Request, record: Compaction, touched: Sequence[BaseMessage]
 ) -> Flow[None]:
     """Save them as the model was given them, and say so in the record."""
-    if not request.toolset.recall:
+    if not touched or not request.toolset.recall:
         return
     lacking: set[str] = set()
     if channels := channels_of(request.config):

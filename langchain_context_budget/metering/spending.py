@@ -156,7 +156,7 @@ class Quote:
         metadata: Mapping[str, Any],
     ) -> Quote:
         """The bounds on the run that callbacks hear of, which middleware may have changed."""
-        name, cap = metadata.get("ls_model_name"), metadata.get("ls_max_tokens") or 0
+        name, cap = metadata.get("ls_model_name"), max(metadata.get("ls_max_tokens") or 0, 0)
         prompt = prompt_bound(self.meter, messages, keywords)
         if name == self.traced_name:
             return replace(self, prompt=prompt, reply=max(cap, self.reply))
@@ -170,14 +170,15 @@ class Quote:
             return Spend()
         reported = max(usage.get("input_tokens") or 0, reported_input(reply, self.prompt) or 0)
         prompt = reported or self.prompt
-        output = usage.get("output_tokens") or 0
+        # Some providers count reasoning in the total alone.
+        output = max(usage.get("output_tokens") or 0, (usage.get("total_tokens") or 0) - prompt, 0)
         if not output and not reported:
             shown = self.meter.estimate(*split_system([reply]), {}).tokens
             output = self.reply if self.reasons else shown
         details = usage.get("input_token_details") or {}
 
         def cached(ending: str) -> int:
-            return sum(count or 0 for name, count in details.items() if name.endswith(ending))
+            return sum(max(n or 0, 0) for name, n in details.items() if name.endswith(ending))
 
         read = min(cached("cache_read"), prompt)
         written = min(max(cached("cache_creation"), cached("_input_tokens")), prompt - read)

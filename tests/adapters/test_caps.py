@@ -3,11 +3,13 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelFallbackMiddleware, ModelRetryMiddleware
 from langchain_core.caches import InMemoryCache
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.output_parsers import StrOutputParser
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.memory import InMemoryStore
@@ -385,3 +387,27 @@ def test_without_a_cap_or_a_listener_nothing_is_kept(entry):
     say(agent_on(entry, ScriptedChatModel(), store=store))
 
     assert not stored(store)
+
+
+def test_recalls_short_call_is_charged(entry, llm, server, till):
+    facts = (f"- Parcel {n} went to depot {n} on day {n}, and was checked there." for n in count())
+    till.notes = lambda: f"<notes>\n{next(facts)}\n</notes><rules></rules>"
+    budget = Budget(window=1_500, digest_words=30, max_total_tokens=10**6)
+    readings, runs = [], Names()
+    options = {"checkpointer": InMemorySaver(), "on_reading": readings.append}
+    agent = agent_on(entry, llm, budget=budget, **options)
+    for turn in range(16):
+        say(agent, prose(330, turn))
+    say(agent, "Which of those did I like best, back then?", ONE | {"callbacks": [runs]})
+
+    assert "recall" in runs.names
+    last = server.requests[-1]
+    assert readings[-1].spent_tokens == till.tokens - last.tokens - till.answer(last).output_tokens
+
+
+class Names(BaseCallbackHandler):
+    def __init__(self):
+        self.names = []
+
+    def on_chat_model_start(self, serialized, messages, *, name=None, **kwargs):
+        self.names.append(name)

@@ -17,11 +17,12 @@ class Till:
     def __init__(self, server, answer=lambda request: Reply("Noted, and carrying on.")):
         self.tokens, self.dollars, self.summaries = 0, 0.0, 0
         self.answer, self._lock = answer, threading.Lock()
+        self.notes = lambda: NOTES
         server.answer = self._serve
 
     def _serve(self, request):
         summary = is_for_summarizer(request)
-        reply = Reply(NOTES) if summary else self.answer(request)
+        reply = Reply(self.notes()) if summary else self.answer(request)
         if isinstance(reply, Reply):
             with self._lock:
                 self.tokens += request.tokens + reply.output_tokens
