@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from langchain_context_budget import (
     Budget,
     BudgetedChatModel,
+    BudgetExceededError,
     CompactionNode,
     ContextBudgetMiddleware,
 )
@@ -248,3 +249,22 @@ def test_the_supervisor_sends_the_same_request_as_bare(serve):
         team.invoke({"messages": [HumanMessage("Hello.")]})
     bare, wrapped = server.bodies
     assert wrapped == bare and bare["parallel_tool_calls"] is False
+
+
+@both
+def test_a_cap_that_the_config_picks_holds_for_a_model_with_fallbacks(entry, sync):
+    first, second, readings = ScriptedChatModel(), ScriptedChatModel(), []
+    agent = agent_on(
+        entry,
+        first.with_fallbacks([second]),
+        budget=lambda config: Budget(max_total_tokens=config["configurable"]["cap"]),
+        on_reading=readings.append,
+        checkpointer=InMemorySaver(),
+    )
+    with pytest.raises(BudgetExceededError, match="max_total_tokens=50"):
+        run(agent, {"messages": history(5)}, configured("free", cap=50), sync)
+    for given in (history(5), ["Go on."]):
+        state = run(agent, {"messages": given}, configured("pro", cap=50_000), sync)
+    spent = state["messages"][-3].usage_metadata["total_tokens"]
+    assert [reading.spent_tokens for reading in readings] == [0, spent]
+    assert len(first.requests) == 2 and not second.requests
