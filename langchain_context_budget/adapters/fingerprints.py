@@ -92,7 +92,7 @@ def _model_settings(llm: BaseChatModel) -> Iterator[tuple[str, Any]]:
         if isinstance(value, list | tuple):
             said = (item for item in value if isinstance(item, str | BaseMessage | Exception))
             yield name, tuple(map(repr, said))
-        elif isinstance(value, str | FunctionType | MethodType | Iterator | BaseChatModel):
+        elif isinstance(value, str | FunctionType | MethodType | Iterator | Runnable):
             yield name, value
 
 

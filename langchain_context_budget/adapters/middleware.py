@@ -1,5 +1,6 @@
 """The middleware for `create_agent`. This module needs the `langchain` extra."""
 
+import warnings
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
@@ -14,6 +15,7 @@ from langgraph.types import Command
 
 from langchain_context_budget.adapters.budgeter import Budgeter, next_reading
 from langchain_context_budget.adapters.call import Call
+from langchain_context_budget.adapters.callbacks import Watcher
 from langchain_context_budget.adapters.commands import clients_order, forget_and_stop
 from langchain_context_budget.adapters.handlers import Handler, Intercepted, intercepting
 from langchain_context_budget.adapters.listeners import Listener, ReadingListener
@@ -30,6 +32,7 @@ from langchain_context_budget.messages.splices import holds_marker
 from langchain_context_budget.messages.turns import as_messages
 from langchain_context_budget.metering.bindings import BudgetLike, ModelLike, as_model
 from langchain_context_budget.metering.reading import Reading
+from langchain_context_budget.storage.allowance import with_handlers
 
 try:
     from langchain.agents.middleware import (
@@ -53,6 +56,11 @@ _CLIPPED_CALL = (
     "Error: this call was not run. Its arguments hold a clipping marker, so they were copied from "
     "an earlier call that has been shortened to save room, and part of the text is missing. Write "
     "the arguments out in full."
+)
+
+_RECALL_DROPPED = (
+    "Middleware that is listed after ContextBudgetMiddleware has dropped the `recall` tool, which "
+    "the model is told to use. List ContextBudgetMiddleware last, or pass it recall=False."
 )
 
 _compacting = ContextVar("compacting", default=False)
@@ -230,14 +238,20 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
             yield from call.compact(order.focus)
             update = {"compactions": call.for_state, "jump_to": "end"}
             return ExtendedModelResponse(ModelResponse([]), Command(update=update))
+        watcher = Watcher()
 
         def send(messages: list[BaseMessage], config: RunnableConfig) -> Io:
             changes: dict[str, Any] = {"messages": messages}
             if given.system_message:
                 changes["system_message"] = messages.pop(0)
+            if call.records:
+                config = {**config, "callbacks": with_handlers(config.get("callbacks"), watcher)}
             return handler.send(given.override(**changes), config)
 
         response = yield from call.send(send)
+        tools = watcher.keywords.get("tools")  # In whatever form the provider takes them.
+        if tools and (name := call.request.toolset.recall) and repr(name) not in repr(tools):
+            warnings.warn(_RECALL_DROPPED, stacklevel=2)
         if call.metadata:
             notes = call.metadata
             result = [

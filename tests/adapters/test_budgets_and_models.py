@@ -268,3 +268,11 @@ def test_a_cap_that_the_config_picks_holds_for_a_model_with_fallbacks(entry, syn
     spent = state["messages"][-3].usage_metadata["total_tokens"]
     assert [reading.spent_tokens for reading in readings] == [0, spent]
     assert len(first.requests) == 2 and not second.requests
+
+
+def test_summarizers_that_wrap_different_models_share_no_notes():
+    model = ScriptedChatModel(window=2_000)
+    for notes in ("The first one's notes.", "The second one's notes."):
+        summarizer = BudgetedChatModel(ScriptedChatModel(replies=[notes]).with_retry())
+        BudgetedChatModel(model, summarizer=summarizer).invoke(history())
+        assert notes in digests(model.requests[-1])[0].text

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import time
@@ -69,11 +70,10 @@ def client(provider, tmp_path_factory):
         finally:
             server.kill()
     # The package goes on without a store or a summarizer that raises, and only logs it.
-    assert [
-        line
-        for line in log.read_text().splitlines()
-        if "BlockingError" in line and "time.sleep" not in line
-    ] == []
+    blocked = re.findall(
+        r"Blocking call to ([\w.]*\w)|(?:with|raised) BlockingError", log.read_text()
+    )
+    assert {*blocked} <= {"time.sleep"}
 
 
 def is_up(url):

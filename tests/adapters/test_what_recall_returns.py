@@ -109,6 +109,16 @@ def test_stubs_never_name_a_tool_that_a_selector_has_dropped(serve, dropped_from
         assert offered == ("recall" in request.text) == bool(dropped_from)
 
 
+def test_a_selector_that_drops_recall_after_the_middleware_is_warned_of():
+    selector = Editing(
+        lambda request: request.override(tools=[t for t in request.tools if t.name != "recall"])
+    )
+    middleware = [ContextBudgetMiddleware(summarizer=Prompts()), selector]
+    agent = create_agent(ScriptedChatModel(window=3_000), [read_page], middleware=middleware)
+    with pytest.warns(UserWarning, match="List ContextBudgetMiddleware last"):
+        agent.invoke({"messages": pages()})
+
+
 def carried(state):
     return [r for m in state["messages"] for r in m.response_metadata.get("compactions", ())]
 
