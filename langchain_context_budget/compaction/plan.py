@@ -15,6 +15,7 @@ from langchain_context_budget.flow import Flow
 from langchain_context_budget.messages.history import hash_of
 from langchain_context_budget.messages.marks import id_of, ref_of
 from langchain_context_budget.metering.limits import model_name
+from langchain_context_budget.metering.spending import total
 from langchain_context_budget.storage.formats import FORMAT
 
 
@@ -98,7 +99,8 @@ def _summed(runs: Sequence[SummarizerRun]) -> SummarizerRun | None:
     """The account of the notes, with recall's question added to its figures."""
     if not runs:
         return None
-    total = runs[0].copy()
+    summed = runs[0].copy()
     for name in ("calls", "input_tokens", "output_tokens"):
-        total[name] = sum(run[name] for run in runs)
-    return total
+        summed[name] = sum(run[name] for run in runs)
+    summed["cost"] = total(run["cost"] for run in runs)
+    return summed

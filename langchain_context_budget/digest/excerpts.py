@@ -30,7 +30,8 @@ _SCANNED = 4_000
 _MOST_CANDIDATES = 4_000
 _MOST_MISSES = 60
 _RARE = 3
-_GAP = " […]"
+_GAP = "[…]"
+_CALL = "assistant's call"
 
 _RULE = re.compile(
     r"\b(?:never|always|from (?:now|here) on|going forward|at all times|under no|must|do not|rules?"
@@ -92,7 +93,9 @@ def is_users(quote: Quote) -> bool:
 
 def choose(quotes: Sequence[Quote], tokens: int, count: Count) -> list[Quote]:
     """The quotes that say most for their size, in order, within `tokens`."""
-    quotes = sorted({(q.speaker, q.text): q for q in quotes}.values(), key=lambda quote: quote.turn)
+    # Of repeated words the last are kept. Calls that look alike may differ in what is not shown.
+    last = {(q.speaker, q.text, q.speaker == _CALL and q.turn): n for n, q in enumerate(quotes)}
+    quotes = sorted((quotes[n] for n in sorted(last.values())), key=lambda quote: quote.turn)
     words = [{a or b for a, b in _WORD.findall(quote.text.lower())} for quote in quotes]
     holders = Counter(word for found in words for word in found)
     needs = _needs(quotes, words)
@@ -124,11 +127,11 @@ def _candidates(turns: Sequence[tuple[int, BaseMessage]]) -> Iterator[Quote]:
     for turn, message in turns:
         role, text = role_of(message), user_words(message)
         if role == "assistant":
-            text = content_text(message.content)
+            text = content_text(message.content).rpartition("</think>")[2]
             calls = {call.get("id"): call for call in calls_of(message)}
         elif call := calls.get(vars(message).get("tool_call_id")):
             outcome = outcome_of(call, message) or "result not shown"
-            speaker = PERSON if is_persons_answer(call, message) else "assistant's call"
+            speaker = PERSON if is_persons_answer(call, message) else _CALL
             yield Quote(turn, speaker, quoted(f"{short_call_text(call, 160)} -> {outcome}"))
         elif role == "user" and not isinstance(message.content, str) and not text:
             text = content_text(message.content)  # The names of its files.
@@ -155,13 +158,17 @@ def _opening(text: str, *, own: bool) -> str:
     ends = [end for end in ends if not paste or end <= paste.end()]
     first = max((end for end in ends if end <= length), default=0)
     later = [
-        text[a:b].strip() for a, b in pairwise([0, *ends]) if own and a >= first and b - a <= length
+        (a, b)
+        for a, b in pairwise([0, *ends])
+        if own and a >= first and b - a <= length
+        if _RULE.search(said := text[a:b].strip()) or _CHANGE.search(said)
     ]
-    parts = [
-        text[:first].strip(),
-        *(said for said in later if _RULE.search(said) or _CHANGE.search(said)),
-    ]
-    return f"{f'{_GAP} '.join(parts[:4])}{_GAP}".strip() if any(parts) else ""
+    shown, end = text[:first], first
+    for a, b in later[:3]:
+        shown += text[a:b] if a == end else f"{shown and ' '}{_GAP} {text[a:b].strip()}"
+        end = b
+    more = f" {_GAP}" if text[end:].strip() else ""
+    return shown and f"{shown.strip()}{more}"
 
 
 def _needs(quotes: Sequence[Quote], words: Sequence[set[str]]) -> list[list[int]]:
@@ -199,5 +206,5 @@ def _weight(quote: Quote) -> float:
         return 8
     if is_users(quote):
         return 5 if _RULE.search(quote.text) or _CHANGE.search(quote.text) else 1.5
-    acted = quote.speaker == "assistant's call" and _ACTION.search(quote.text.partition("(")[0])
+    acted = quote.speaker == _CALL and _ACTION.search(quote.text.partition("(")[0])
     return 3 if acted else 1

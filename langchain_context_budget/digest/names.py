@@ -5,6 +5,7 @@ tool's result, which may hold what should not be copied.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -17,7 +18,9 @@ _SCANNED = 20_000
 _MOST_IN_A_CALL = 40
 _MOST_MESSAGES = 2_000
 
-_ESCAPE = re.compile(r"\\[nrt]")
+_ESCAPE = re.compile(r"\b[A-Z]:\\\S*|\\(?:[nrt]|[\w+*]*)")
+"""What would leave a fragment: an escape, a piece of a pattern, or a Windows path."""
+
 _RUN = re.compile(r"[\w@#~./+-]+(?::(?=//|\d)[\w@#~./+-]+)*")
 _NAME = re.compile(r"(?=.*[^\W\d_])[^\d+-].*?(?:\d|_|\w[./@]\w|[a-z][A-Z]).*|[A-Z]{5,}")
 _ONE_VALUE = re.compile(r"[^\s<>\[\]]{4,120}")
@@ -25,13 +28,17 @@ _SECRET = re.compile(r"(?i)pass(?:word|wd|phrase)|secret|token|api.?key|credenti
 
 
 def names_in(messages: Sequence[BaseMessage]) -> list[str]:
-    """The names in these messages' calls, newest first. A whole argument comes with its key."""
+    """The names in these messages' calls, newest first, but those of several calls ahead of all.
+
+    A whole argument comes with its key.
+    """
     calls = [call for message in messages[-_MOST_MESSAGES:] for call in calls_of(message)]
     found = (
         islice(dict.fromkeys(_names(call.get("args"), "")), _MOST_IN_A_CALL)
         for call in reversed(calls)
     )
-    return [*dict.fromkeys(name for names in found for name in names)]
+    uses = Counter(name for names in found for name in names)
+    return sorted(uses, key=lambda name: uses[name] == 1)
 
 
 def lacking(names: Sequence[str], text: str, tokens: int, count: Count) -> list[str]:
@@ -40,11 +47,16 @@ def lacking(names: Sequence[str], text: str, tokens: int, count: Count) -> list[
 
     def is_new(name: str) -> bool:
         value = name.partition("=")[2] or name
-        return value not in text and not any(value in other for other in chosen)
+        return not any(_holds(other, value) for other in (text, *chosen))
 
     for name in greedy(filter(is_new, names), lambda name: count(f" {name}"), tokens):
         chosen.append(name)
     return chosen
+
+
+def _holds(text: str, name: str) -> bool:
+    """Whether a name stands in a text, and not only as a part of a longer word."""
+    return name in text and bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text, re.ASCII))
 
 
 def _names(value: Any, key: str) -> Iterator[str]:

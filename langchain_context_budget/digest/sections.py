@@ -24,9 +24,10 @@ _NOTICE = (
 _HIDDEN = " Older notes are no longer shown."
 _TOOL = " The {} tool finds the full text{}."
 _HEADINGS = frozendict(
-    excerpts="Some of what was said. Turns that are left out may have changed it.\n",
+    excerpts="Some of what was said and done. Lines that are turns apart may be unrelated, and "
+    "what is left out may have changed them.\n",
     user_said="Quoted. Later turns may have changed it.\n",
-    names="Used in the assistant's tool calls: ",
+    names="Some loose names from the assistant's calls: ",
     now="As of the last of these turns: ",
 )
 _FRAME = 6

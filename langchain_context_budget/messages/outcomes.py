@@ -31,9 +31,12 @@ _ASKS_A_PERSON = re.compile(
 """Whole names only: `confirm_booking` and `ask_database` return a program's words."""
 
 _TEST_COUNT = re.compile(
-    r"(?<![\w.,-])(?<!\d )\d+(?:,\d{3})* (?:tests? )?(?:passed|failed|passing|failing|errors?)"
+    r"(?:^|[(\"]|\\n|(?:[,;:.|=]|\b(?i:found|with|and|tests)) +)"
+    r"(\d+(?:,\d{3})* (?:tests? )?(?:passed|failed|passing|failing|errors?))"
     r"(?=\s*(?:$|[,;.|=(\"]|in ))"
 )
+"""A count stands alone. In `port 80 failed` and `step 3 failed`, the number names something."""
+
 _EXIT_CODE = re.compile(
     r"\b(?:exit(?:ed with)?[ _]?(?:code|status)|return[ _]?code)[\"':=> ]{0,4}"
     r"(-?\d{1,3})\b(?!\.\d)",
@@ -74,11 +77,13 @@ def outcome_of(call: Mapping[str, Any], result: BaseMessage) -> str:
     if is_persons_answer(call, result):
         return _decision(call, result, text)
     edited = "ran as a person had changed it" if was_edited(result) else ""
-    return ", and ".join(filter(None, [edited, _report(result, text)]))
+    return ", and ".join(filter(None, [edited, _report(call, result, text)]))
 
 
-def _report(result: BaseMessage, text: str) -> str:
-    reported = ", ".join(_verdicts(text))
+def _report(call: Mapping[str, Any], result: BaseMessage, text: str) -> str:
+    # After `pytest | tail`, the exit code is that of `tail`.
+    masked = "|" in str(call.get("args")) or any(map(_CLOSES_WITH_ERROR.match, _last_lines(text)))
+    reported = ", ".join(v for v in _verdicts(text) if not (masked and v == "exit code 0"))
     if _has_failed(result):
         return f"failed, and reported {reported}" if reported else "failed"
     if _OPENS_WITH_ERROR.match(text[:_SCANNED]):

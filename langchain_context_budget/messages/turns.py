@@ -29,7 +29,7 @@ Role = Literal["system", "user", "assistant", "tool"]
 type Voice = Literal["user", "greeting", "example", "summary", "notice"]
 """What a message in the user's role is: their own words, or something that passes for them."""
 
-BRIDGE = "[Turns omitted here. This line is not a reply.]"
+BRIDGE = "[This line is not a reply.]"
 """What the assistant is made to say where a provider wants it to speak. It agrees to nothing."""
 
 _FOREIGN_SUMMARY = re.compile(

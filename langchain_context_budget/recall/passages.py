@@ -153,7 +153,7 @@ def _lines(
     previous = spans[0].source if spans else 0
     for at, start, end in spans:
         source = sources[at]
-        gap = "…\n" if at > previous + 1 and source.speaker != NOTE else ""
+        gap = "…\n" if at > previous + 1 else ""
         previous = at
         heading = quoted(f"{source.speaker} {source.call}".strip()).replace("]", "\\]")
         if start and source.speaker == "user":

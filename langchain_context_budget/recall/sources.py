@@ -1,5 +1,6 @@
 """What recall searches: a conversation's messages, documents and notes, as text under a speaker."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -86,6 +87,6 @@ def sources_of(
 
 
 def notes_in(text: str) -> list[Source]:
-    """A source for each line of some notes."""
-    lines = (line.strip().removeprefix("- ") for line in text.split("\n"))
+    """A source for each line of some notes. An indented line stays with the one above it."""
+    lines = (" ".join(line.split()).removeprefix("- ") for line in re.split(r"\n(?![ \t])", text))
     return [Source(hash_of(line), NOTE, line) for line in lines if line]

@@ -122,7 +122,7 @@ def test_the_digest_shrinks_to_let_a_long_message_through(entry):
 
 
 def test_a_tiny_window_gives_up_its_digest_before_it_refuses(entry):
-    thread = Thread(entry, 1_100, summarizer=lambda prompt: prose(400))
+    thread = Thread(entry, 1_100 + 120 * (entry == "middleware"), summarizer=lambda _: prose(400))
     thread.send(*history(60))
     thread.send(*step(*[prose(300)] * 11))
     assert steps(thread.records[-1])[-2:] == ["clip", "digest"]
