@@ -10,21 +10,16 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.store.base import BaseStore
 
 from langchain_context_budget.adapters.call import Call
-from langchain_context_budget.adapters.commands import agents_order
 from langchain_context_budget.adapters.configurable import Clients
 from langchain_context_budget.adapters.fingerprints import description, fingerprint
 from langchain_context_budget.adapters.forgeries import drop_forged_marks
 from langchain_context_budget.adapters.listeners import Listener, ReadingListener
-from langchain_context_budget.adapters.lookup import look_up
 from langchain_context_budget.budget import Budget
-from langchain_context_budget.compaction.draft import Draft, Request
-from langchain_context_budget.compaction.plan import Plan
+from langchain_context_budget.compaction.draft import Request
 from langchain_context_budget.compaction.policy import Policy
-from langchain_context_budget.compaction.records import Compaction, Reason
-from langchain_context_budget.compaction.view import View, in_force
+from langchain_context_budget.compaction.records import Compaction
+from langchain_context_budget.compaction.view import in_force
 from langchain_context_budget.digest.summarizer import SummarizerLike, resolve
-from langchain_context_budget.flow import Flow
-from langchain_context_budget.internals import in_graph
 from langchain_context_budget.messages.turns import split_system
 from langchain_context_budget.metering.bindings import (
     BudgetFunction,
@@ -116,7 +111,7 @@ class Budgeter:
             system, history = split_system(messages)
             request = Request(system, history, keywords, config, storage, records or (), **fields)
             has_state, extras = records is not None, (self._on_reading, self._summarizer)
-            return _Call(known.policy, request, self._on_compaction, has_state, *extras)
+            return Call(known.policy, request, self._on_compaction, has_state, *extras)
 
         if inner := unwrap(model):
             return call_to(inner)
@@ -142,40 +137,6 @@ def next_reading(call: Call, *, any_size: bool = False) -> Reading:
     """Read a state's request as the record in force leaves it, before anything more is shed."""
     request, size = call.request, 0 if any_size else call.policy.metered.size
     return call.policy.draft(request, in_force(request.records, request.history, size)).reading()
-
-
-class _Call(Call):
-    """A call that heeds `compact_tool`, and hands on a record that no reply has carried yet."""
-
-    @property
-    def metadata(self) -> dict[str, Any]:
-        carried = {"compactions": self.for_state} if self.found and not self.has_state else {}
-        return super().metadata | carried
-
-    def admit(
-        self, draft: Draft, reason: Reason | None = None, focus: str | None = None
-    ) -> Flow[Plan]:
-        request = self.request
-        if not reason:
-            if not self.has_state and _is_missing(draft.view, request):
-                self.found = yield from look_up(request, self.policy.metered.size)
-            if order := agents_order(request.history.messages):
-                reason, focus = "requested", order.focus
-        return (yield from super().admit(draft, reason, focus))
-
-
-def _is_missing(view: View, request: Request) -> bool:
-    """Whether a graph's state or `recall` needs the record of this view, and no reply has it.
-
-    That is so if `compact` made it, or a call that then failed.
-    """
-    if not view.prefix or not (in_graph(request.config) or request.toolset.recall):
-        return False
-    return not any(
-        View.of(record) == view
-        for message in reversed(request.history.messages)
-        for record in reversed(message.response_metadata.get("compactions", ()))
-    )
 
 
 def _chosen(function: BudgetFunction, config: RunnableConfig) -> Budget:

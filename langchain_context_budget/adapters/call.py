@@ -23,6 +23,7 @@ from langchain_context_budget.adapters.charging import (
     quote_for,
     taking_over,
 )
+from langchain_context_budget.adapters.commands import agents_order
 from langchain_context_budget.adapters.listeners import (
     Listener,
     ReadingListener,
@@ -39,6 +40,7 @@ from langchain_context_budget.compaction.records import Compaction, Reason, desc
 from langchain_context_budget.compaction.view import View, in_force
 from langchain_context_budget.digest.summarizer import tariffs_of
 from langchain_context_budget.flow import HEAVY, Flow, Io
+from langchain_context_budget.internals import in_graph
 from langchain_context_budget.messages.blocks import compaction_blocks
 from langchain_context_budget.messages.turns import split_system
 from langchain_context_budget.metering.overflow import Overflow, overflow_in, overflowed
@@ -84,7 +86,8 @@ class Call:
     @property
     def metadata(self) -> dict[str, Any]:
         """What to add to the reply's `response_metadata`: nothing, for an uneventful call."""
-        notes = {"compactions": self.records, "input_truncated": self.truncated}
+        records = self.records if self.has_state else self.for_state
+        notes = {"compactions": records, "input_truncated": self.truncated}
         return {name: note for name, note in notes.items() if note}
 
     @property
@@ -129,11 +132,16 @@ class Call:
         self, draft: Draft, reason: Reason | None = None, focus: str | None = None
     ) -> Flow[Plan]:
         """Make a draft fit, or raise `BudgetExceededError`. The caller publishes any record."""
-        started, self._latest = time.monotonic(), draft
+        started, self._latest, request = time.monotonic(), draft, self.request
+        if not reason:
+            if not self.has_state and _is_missing(draft.view, request):
+                self.found = yield from look_up(request, self.policy.metered.size)
+            if order := agents_order(request.history.messages):
+                reason, focus = "requested", order.focus
         plan = yield from self.policy.admit(draft, reason, focus)
         self._latest = plan.draft
         if record := plan.record:
-            record["thread_id"], record["agent"] = origin_of(self.request)
+            record["thread_id"], record["agent"] = origin_of(request)
             record["waited"] = round(time.monotonic() - started, 3)
         return plan
 
@@ -318,3 +326,17 @@ def _overflow_of(reply: AIMessage) -> Overflow | None:
 def _smaller(plan: Plan, refused: Draft) -> bool:
     new, old = plan.draft.estimate, refused.estimate
     return plan.record is not None and (new.size < old.size or new.images < old.images)
+
+
+def _is_missing(view: View, request: Request) -> bool:
+    """Whether a graph's state or `recall` needs the record of this view, and no reply has it.
+
+    That is so if `compact` made it, or a call that then failed.
+    """
+    if not view.prefix or not (in_graph(request.config) or request.toolset.recall):
+        return False
+    return not any(
+        View.of(record) == view
+        for message in reversed(request.history.messages)
+        for record in reversed(message.response_metadata.get("compactions", ()))
+    )

@@ -13,8 +13,8 @@ from langchain_context_budget.compaction.protection import Protection
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.compaction.toolset import Toolset
 from langchain_context_budget.compaction.view import View
+from langchain_context_budget.digest.answers import SummarizerRun
 from langchain_context_budget.digest.sections import Digest, Sizes
-from langchain_context_budget.digest.summarizer import SummarizerRun
 from langchain_context_budget.flow import Flow
 from langchain_context_budget.messages.blocks import can_lead
 from langchain_context_budget.messages.history import History, key_of

@@ -80,7 +80,12 @@ class Earlier:
         cls, storage: ThreadStorage, records: Sequence[Compaction], history: History
     ) -> Flow[Earlier]:
         """Put it together. What has been read from storage once is kept, within bounds."""
-        present = history.derive(Said, lambda _, first: _said(history, first))
+        # What is derived is shared by equal histories, whose messages have other ids.
+        derived = history.derive(Said, lambda _, first: _said(history, first))
+        present = [
+            one if one.message is message else one._replace(message=message)
+            for one, message in zip(derived, history.messages, strict=True)
+        ]
         rewrites = [
             record
             for record in records

@@ -10,7 +10,7 @@ from langchain_core.messages import BaseMessage
 from langchain_context_budget.compaction.draft import Draft, Shed
 from langchain_context_budget.compaction.records import Compaction, Reason, Step
 from langchain_context_budget.compaction.view import FORCING, stable_prefix
-from langchain_context_budget.digest.summarizer import SummarizerRun
+from langchain_context_budget.digest.answers import SummarizerRun
 from langchain_context_budget.flow import Flow
 from langchain_context_budget.messages.history import hash_of
 from langchain_context_budget.messages.marks import id_of, ref_of

@@ -1,11 +1,9 @@
 """The record of a compaction. It is made of JSON types, so that any checkpointer keeps it."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
-from langgraph.graph import MessagesState
-
-from langchain_context_budget.digest.summarizer import SummarizerRun
+from langchain_context_budget.digest.answers import SummarizerRun
 
 Reason = Literal["trigger", "limit", "overflow", "requested", "recall", "restored"]
 
@@ -85,12 +83,6 @@ class Compaction(TypedDict):
 def merge_records(log: Iterable[Compaction], new: Iterable[Compaction]) -> list[Compaction]:
     """Append by id, because a subgraph hands its parent's records back along with its own."""
     return [*{record["id"]: record for part in (log, new) for record in part or ()}.values()]
-
-
-class BudgetState(MessagesState):
-    """`MessagesState`, and the log of its compactions."""
-
-    compactions: Annotated[list[Compaction], merge_records]
 
 
 def describe(record: Compaction) -> str:

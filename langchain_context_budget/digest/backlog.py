@@ -8,10 +8,10 @@ from itertools import accumulate
 from langchain_core.messages import BaseMessage
 
 from langchain_context_budget.digest import excerpts, prompts
+from langchain_context_budget.digest.answers import Answer
 from langchain_context_budget.digest.excerpts import Quote
 from langchain_context_budget.digest.names import names_in
 from langchain_context_budget.digest.sections import Digest, Notes, Sizes
-from langchain_context_budget.digest.summarizer import Answer
 from langchain_context_budget.flow import Flow
 from langchain_context_budget.messages.history import hash_of
 from langchain_context_budget.messages.quoting import quoted

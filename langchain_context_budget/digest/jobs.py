@@ -16,8 +16,9 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
+from langchain_context_budget.digest.answers import Answer
 from langchain_context_budget.digest.backlog import Backlog, Numbered, Part
-from langchain_context_budget.digest.summarizer import Answer, Summarizer
+from langchain_context_budget.digest.summarizer import Summarizer
 from langchain_context_budget.digest.writer import Cached, Writer
 from langchain_context_budget.flow import Flow, drive, in_thread, start, until
 from langchain_context_budget.messages.history import hash_of

@@ -2,13 +2,12 @@
 
 import asyncio
 import inspect
-import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypedDict
+from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
@@ -16,6 +15,7 @@ from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 lazy from langchain.chat_models import init_chat_model
 
 from langchain_context_budget.budget import Budget
+from langchain_context_budget.digest.answers import LATE, Answer, answer_in
 from langchain_context_budget.flow import Flow, blocking, io, within
 from langchain_context_budget.internals import hidden
 from langchain_context_budget.messages.turns import split_system
@@ -24,7 +24,7 @@ from langchain_context_budget.metering.limits import limits_of, model_name, rese
 from langchain_context_budget.metering.model import MeteredModel
 from langchain_context_budget.metering.overflow import overflow_in
 from langchain_context_budget.metering.reading import BudgetExceededError
-from langchain_context_budget.metering.spending import Quote, Spend, Tariff, prompt_bound, total
+from langchain_context_budget.metering.spending import Quote, Spend, Tariff, prompt_bound
 from langchain_context_budget.storage.allowance import Allowance, Charge, with_handlers
 
 type SummarizerLike = BaseChatModel | Runnable[Any, Any] | Callable[[str], Any] | str
@@ -34,11 +34,7 @@ EXTRACTIVE = "extractive"
 _ANSWER_SECONDS = 180.0
 _QUICK_SECONDS = 5.0
 _RETRY_SECONDS = 0.5
-_LATE = "it did not answer in time"
 _THINKING_TOKENS = 16_000
-_CUT_OFF = frozenset({"length", "max_tokens", "incomplete", "model_context_window_exceeded"})
-_WITHHELD = frozenset({"refusal", "content_filter", "safety"})
-_STOP_FIELDS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
 _SHAPING = (
     "stop",
     "stop_sequences",
@@ -61,91 +57,6 @@ _EFFORT = (
     "thinking_level",
     "thinking_budget",
 )
-_THINKING_ALOUD = re.compile(
-    r"\A\s*<think>.*?(?:</think>|\Z)|\A(?:(?!<notes>|<think>).)*?^</think>$",
-    re.DOTALL | re.MULTILINE,
-)
-"""Local reasoning models think in tags ahead of the reply. Some templates open the tag for them."""
-
-
-class SummarizerRun(TypedDict):
-    """How a compaction's notes were written.
-
-    Attributes:
-        name: The summarizer's model or function, or `extractive`.
-        calls: The requests that were made of it.
-        input_tokens: What it reported, summed.
-        output_tokens: What it reported, summed.
-        cost: What the calls cost in US dollars, if every price is known. Format 1 lacks it.
-        reused: Some or all of them were written, and paid for, before this compaction.
-        trimmed: It wrote too much, and was cut to size.
-        failure: Why excerpts stand in for notes, if they do.
-        unread: The folded messages that it did not read whole.
-    """
-
-    name: str
-    calls: int
-    input_tokens: int
-    output_tokens: int
-    cost: float | None
-    reused: bool
-    trimmed: bool
-    failure: str | None
-    unread: list[str]
-
-
-@dataclass(frozen=True)
-class Answer:
-    """What came of a request: text, or else a failure, which names a cause and quotes nothing.
-
-    Attributes:
-        too_long: The provider found the request too large, so parts of it may do.
-    """
-
-    text: str = ""
-    failure: str | None = None
-    calls: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
-    too_long: bool = False
-    cost: float | None = 0.0
-
-    @property
-    def is_down(self) -> bool:
-        """Whether the summarizer raised or hung, whatever it was asked."""
-        return not self.too_long and str(self.failure).startswith(("it raised", _LATE))
-
-    def after(self, earlier: Answer) -> Answer:
-        """This answer, charged with the attempts that came before it."""
-        return replace(
-            self,
-            calls=self.calls + earlier.calls,
-            input_tokens=self.input_tokens + earlier.input_tokens,
-            output_tokens=self.output_tokens + earlier.output_tokens,
-            cost=total([self.cost, earlier.cost]),
-        )
-
-
-def run_of(
-    name: str,
-    answers: Sequence[Answer],
-    *,
-    reused: bool = False,
-    trimmed: bool = False,
-    unread: Sequence[str] = (),
-) -> SummarizerRun:
-    """The account of these answers, for a record."""
-    return SummarizerRun(
-        name=name,
-        calls=sum(answer.calls for answer in answers),
-        input_tokens=sum(answer.input_tokens for answer in answers),
-        output_tokens=sum(answer.output_tokens for answer in answers),
-        cost=total(answer.cost for answer in answers),
-        reused=reused,
-        trimmed=trimmed,
-        failure=next((answer.failure for answer in answers if answer.failure), None),
-        unread=[*unread],
-    )
 
 
 def resolve(summarizer: SummarizerLike | None) -> Runnable[Any, Any] | str | None:
@@ -222,7 +133,7 @@ class Summarizer:
         """Send a prompt for a reply of about `tokens`. An error is retried once."""
         runnable = self._runnable(tokens)
         answer = yield from self._send(runnable, prompt, tokens, config)
-        if answer.is_down and answer.failure != _LATE:
+        if answer.is_down and answer.failure != LATE:
             yield io(time.sleep, asyncio.sleep, _RETRY_SECONDS)
             return (yield from self._send(runnable, prompt, tokens, config)).after(answer)
         return answer
@@ -288,9 +199,9 @@ class Summarizer:
             reply = yield within(seconds, io(runnable.invoke, runnable.ainvoke, prompt, config))
         except Exception as error:
             late = time.monotonic() - started >= seconds
-            failure = _LATE if late else f"it raised {type(error).__name__}"
+            failure = LATE if late else f"it raised {type(error).__name__}"
             return Answer(failure=failure, calls=1, too_long=overflow_in(error) is not None)
-        answer = _read(reply)
+        answer = answer_in(reply)
         if isinstance(reply, AIMessage) and (usage := reply.usage_metadata):
             answer = replace(
                 answer,
@@ -313,7 +224,8 @@ class Summarizer:
         windows = []
         for llm, budget in _models_in(self._source):
             with suppress(ValueError):
-                limits = limits_of(llm, budget.window)
+                own = self._owner.budget if llm is self._owner.llm else budget
+                limits = limits_of(llm, own.window)
                 windows.append(min(limits.window, limits.input_cap or limits.window))
         return windows
 
@@ -388,21 +300,3 @@ def _models_in(runnable: Any) -> Iterator[tuple[BaseChatModel, Budget]]:
     for name in ("bound", "first", "middle", "last", "runnable", "fallbacks"):
         for inner in part if isinstance(part := fields.get(name), list | tuple) else [part]:
             yield from _models_in(inner) if isinstance(inner, Runnable) else ()
-
-
-def _read(reply: Any) -> Answer:
-    failure = None
-    if isinstance(reply, BaseMessage):
-        stops = {str(reply.response_metadata.get(name)).lower() for name in _STOP_FIELDS}
-        if stops & _CUT_OFF:
-            failure = "its reply was cut off"
-        elif stops & _WITHHELD or reply.additional_kwargs.get("refusal"):
-            failure = "it declined"
-        elif getattr(reply, "tool_calls", None):
-            failure = "it called a tool"
-        reply = reply.text
-    if not isinstance(reply, str):
-        failure = f"it returned {type(reply).__name__}, not text"
-    elif not (reply := _THINKING_ALOUD.sub("", reply, count=1).strip()):
-        failure = failure or "its reply was blank"
-    return Answer("" if failure else reply, failure, calls=1)

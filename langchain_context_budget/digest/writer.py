@@ -15,9 +15,10 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 
 from langchain_context_budget.digest import prompts
+from langchain_context_budget.digest.answers import Answer
 from langchain_context_budget.digest.backlog import Backlog, Numbered, Part
 from langchain_context_budget.digest.sections import newest_within
-from langchain_context_budget.digest.summarizer import Answer, Summarizer
+from langchain_context_budget.digest.summarizer import Summarizer
 from langchain_context_budget.flow import Flow, together
 from langchain_context_budget.messages.cuts import cut_near
 from langchain_context_budget.messages.text import text_of, whole_sentences

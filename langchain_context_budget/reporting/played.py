@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
+from uuid import uuid4
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseChatModel
@@ -46,7 +47,6 @@ class Played:
         llm: BaseChatModel,
         budget: Budget,
         summarizer: SummarizerLike,
-        thread_id: str,
         callbacks: Sequence[BaseCallbackHandler] = (),
     ) -> None:
         self.refusal: BudgetExceededError | None = None
@@ -65,7 +65,7 @@ class Played:
             keep_transcript=True,
         )
         config = RunnableConfig(
-            configurable={"thread_id": thread_id}, callbacks=[self._summaries, *callbacks]
+            configurable={"thread_id": f"quiz-{uuid4()}"}, callbacks=[self._summaries, *callbacks]
         )
         self._prepare = through(node, config)
 
@@ -130,7 +130,7 @@ def rehearse(transcript: Transcript, llm: BaseChatModel, budget: Budget, questio
         notes = range(len(text) // 500 + 1)
         return "\n".join(f"- Note {len(text)}.{n} on these turns." for n in notes)
 
-    played = Played(transcript, llm, budget, stand_in, "quiz-rehearsal")
+    played = Played(transcript, llm, budget, stand_in)
     played.run()
     with suppress(BudgetExceededError):
         played.request_for("What did we settle on, early in this conversation, and why?")

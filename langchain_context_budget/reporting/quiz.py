@@ -156,7 +156,7 @@ def _scores(
     """Play each conversation under each budget, put its questions, and have them graded."""
     evidence = [Evidence(transcript.messages) for transcript, _ in papers]
     played = {
-        (b, n): Played(transcript, reader.llm, budget, summarizer, f"quiz-{b}-{n}", [calls])
+        (b, n): Played(transcript, reader.llm, budget, summarizer, [calls])
         for b, budget in enumerate(budgets)
         for n, (transcript, _) in enumerate(papers)
     }

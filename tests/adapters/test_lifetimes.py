@@ -61,7 +61,7 @@ def chain_each_time(prompts):
 
 def own_summarizer_each_time(prompts):
     def reply(sent):
-        return "OK." if sent[0].text == TASK else prompts(text(sent))
+        return prompts(text(sent)) if "Take notes" in sent[-1].text else "OK."
 
     return lambda messages: BudgetedChatModel(scripted(replies=reply)).invoke(messages)
 

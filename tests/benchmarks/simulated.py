@@ -2,9 +2,10 @@
 
     python -m tests.benchmarks.simulated TRACES
 
-The summarizer is simulated. It writes 60 tokens a second: for us 1.5 tokens for each word that it
-is allowed, and for the peer, whose prompt gives no limit, as many as a frontier model did on
-average. A step of the agent takes five seconds. The clock runs `--speed` times as fast.
+The summarizer is simulated. It writes 60 tokens a second, and as much as a frontier model did on
+average: for us so much for each word that it is allowed, and for the peer, whose prompt gives no
+limit, a fixed amount. A step of the agent takes five seconds. The clock runs `--speed` times as
+fast.
 """
 
 import argparse
@@ -32,7 +33,7 @@ from tests.benchmarks.transcripts import halves, load
 TOKENS_A_SECOND = 60
 STEP_SECONDS = 5
 PEER_TOKENS = 1_150
-TOKENS_A_WORD = 1.5
+TOKENS_A_WORD = 1.21
 
 
 class Simulated:

@@ -31,7 +31,7 @@ def talk():
 def test_the_log_says_what_went_what_stayed_and_the_digest(talk):
     log = CompactionLog(*talk)
     for shown in (repr(log), log._repr_html_()):
-        assert "ORD-0001 has shipped." in shown
+        assert "ORD-0003 has shipped." in shown
         assert "Orders." in shown
     first = log.events[0]
     went, stayed = ({e.turn for e in part} for part in (first.went[0].entries, first.stayed))

@@ -101,7 +101,9 @@ def test_the_calls_are_told_beforehand(capsys):
 
     told = []
     model = scripted(
-        window=SMALL, writer=lambda p: told.append(capsys.readouterr().err) or write(p)
+        window=SMALL,
+        writer=lambda p: told.append(capsys.readouterr().err) or write(p),
+        summarizer=lambda p: "- They went through some more lockers.\n" * (len(p) // 400 + 1),
     )
     quiz(lockers(), model=model, questions=6, max_concurrency=1)
     assert told[0].startswith(f"This quiz takes about {planned.calls.total} model calls")

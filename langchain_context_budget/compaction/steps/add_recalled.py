@@ -6,7 +6,8 @@ from dataclasses import replace
 from langchain_context_budget.compaction.draft import Draft, Shed
 from langchain_context_budget.compaction.earlier import Earlier, hidden_notes
 from langchain_context_budget.compaction.view import Recalled
-from langchain_context_budget.digest.summarizer import Answer, Summarizer, run_of
+from langchain_context_budget.digest.answers import Answer, run_of
+from langchain_context_budget.digest.summarizer import Summarizer
 from langchain_context_budget.flow import Flow
 from langchain_context_budget.messages.documents import documents_in
 from langchain_context_budget.messages.history import hash_of

@@ -10,11 +10,11 @@ from langchain_core.messages import BaseMessage
 
 from langchain_context_budget.compaction.draft import Draft, Shed, Targets, folded
 from langchain_context_budget.compaction.earlier import Earlier
+from langchain_context_budget.digest.answers import run_of
 from langchain_context_budget.digest.backlog import Backlog, Numbered
 from langchain_context_budget.digest.jobs import Written
 from langchain_context_budget.digest.prompts import Reply
 from langchain_context_budget.digest.sections import Sizes
-from langchain_context_budget.digest.summarizer import run_of
 from langchain_context_budget.digest.writer import Cached
 from langchain_context_budget.flow import Flow
 from langchain_context_budget.messages.marks import id_of, marks_of, ref_of
