@@ -37,6 +37,9 @@ PART_TOKENS = 450
 RATIO = 6
 """Notes are allowed a sixth of what they replace. Models write short of a limit."""
 
+_OWN_RATIO = 8
+"""The budgeted model's own notes are shorter: it writes them in one go, and at its own price."""
+
 _SHORT_ENOUGH = 700
 _LEAST_TOKENS = 220
 _MOST_TOKENS = 1_500
@@ -113,9 +116,9 @@ class Writer:
     ) -> Flow[list[Part]]:
         pieces = _pieces(messages[span.start : span.stop])
         costs = [self.summarizer.count(text) + _FRAME for _, text in pieces]
-        total = self._allowance(sum(costs))
+        total = self._allowance(sum(costs) // RATIO)
         if cached:
-            wanted = min(total, 2 * _MOST_TOKENS)
+            wanted = min(self._allowance(sum(costs) // _OWN_RATIO), 2 * _MOST_TOKENS)
             part = yield from self._from_cache(messages, span, cached, wanted)
             part = part or (yield from self._from_cache(messages, span, cached, wanted * 2 // 3))
             if part and not part.failure:
@@ -157,10 +160,8 @@ class Writer:
             for start, end in pairwise(cuts)
         ]
 
-    def _allowance(self, size: int) -> int:
-        return max(
-            min(max(size // RATIO, _LEAST_TOKENS), int(self.backlog.sizes.notes * _ONE_FOLD)), 1
-        )
+    def _allowance(self, tokens: int) -> int:
+        return max(min(max(tokens, _LEAST_TOKENS), int(self.backlog.sizes.notes * _ONE_FOLD)), 1)
 
     def _room(self, tokens: int) -> int:
         """The tokens of turns that one request can hold, beside its instructions and context."""

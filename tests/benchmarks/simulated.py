@@ -32,7 +32,7 @@ from tests.benchmarks.transcripts import halves, load
 
 TOKENS_A_SECOND = 60
 STEP_SECONDS = 5
-PEER_TOKENS = 1_150
+PEER_TOKENS = 940
 TOKENS_A_WORD = 1.21
 
 
