@@ -19,6 +19,7 @@ lazy from langchain_context_budget.adapters.middleware import (
 lazy from langchain_context_budget.reporting.log import CompactionLog
 lazy from langchain_context_budget.reporting.quiz import quiz
 lazy from langchain_context_budget.reporting.replay import replay
+lazy from langchain_context_budget.reporting.transcripts import read_transcripts
 
 # The middleware is left out, so that `import *` works without the `langchain` extra.
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "forget",
     "pin",
     "quiz",
+    "read_transcripts",
     "recall_tool",
     "replay",
     "testing",
