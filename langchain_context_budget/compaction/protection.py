@@ -1,10 +1,11 @@
 """Find the messages that a budget protects: the task, examples and kept results."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from itertools import compress, count, islice
+from typing import Any
 
-from langchain_core.messages import BaseMessage, ToolCall, ToolMessage
+from langchain_core.messages import BaseMessage, ToolMessage
 
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.messages.history import History
@@ -52,7 +53,7 @@ class Protection:
             if budget.task == "first"
             else _picked(history, budget)
         )
-        latest = dict(_kept_results(history.messages, origins, budget))
+        latest = _kept_results(history, origins, budget)
         return cls(task, placed(examples), frozenset(latest.values()))
 
 
@@ -71,28 +72,42 @@ def _picked(history: History, budget: Budget) -> int | None:
 
 
 def _kept_results(
-    messages: Sequence[BaseMessage], origins: Sequence[int | None], budget: Budget
-) -> Iterator[tuple[str, int]]:
-    """Each kept result in order, under a name that it shares with the results that replace it."""
+    history: History, origins: Sequence[int | None], budget: Budget
+) -> dict[str, int]:
+    """Where the latest of each kept result stands, among the messages that are shown."""
+    messages = history.messages
+
+    def by_default(_: object, first: int) -> Iterator[str]:
+        start = next((at for at in range(first, 0, -1) if messages[at].type != "tool"), 0)
+        return islice(_names(messages[start:], ()), first - start, None)
+
+    if budget.keep:  # A function of the user's is asked afresh.
+        shown = [at for at in origins if at is not None]
+        named = zip(_names([messages[at] for at in shown], budget.keep), shown, strict=True)
+        return {name: at for name, at in named if name}
+    names = history.derive(_kept_results, by_default)
+    kept = {*compress(count(), names)}
+    return {names[at]: at for at in origins if at in kept} if kept else {}
+
+
+def _names(messages: Sequence[BaseMessage], keep: Collection[Any]) -> Iterator[str]:
+    """For each kept result, a name that it shares with those that replace it. For others, ""."""
     calls: dict[Any, Mapping[str, Any]] = {}
-    for at in origins:
-        if at is None:
-            continue
-        message = messages[at]
+    for message in messages:
+        name = ""
         if message.additional_kwargs.get("lc_source") == "pinned_skill":  # As deepagents loads one.
-            yield to_json(message.additional_kwargs.get("skill")), at
+            name = to_json(message.additional_kwargs.get("skill"))
         elif not isinstance(message, ToolMessage):
             calls = {call.get("id"): call for call in calls_of(message)}
         elif (call := calls.get(message.tool_call_id)) and message.status != "error":
             if call.get("name") in _TODO_TOOLS:  # Each list replaces the last, whatever is in it.
-                yield call["name"], at
+                name = call["name"]
             elif _loads_a_skill(call) or any(
-                keep == call.get("name")
-                if isinstance(keep, str)
-                else keep(cast(ToolCall, call), message)
-                for keep in budget.keep
+                one == call.get("name") if isinstance(one, str) else one(call, message)
+                for one in keep
             ):
-                yield to_json([call.get("name"), call.get("args")]), at
+                name = to_json([call.get("name"), call.get("args")])
+        yield name
 
 
 def _loads_a_skill(call: Mapping[str, Any]) -> bool:

@@ -110,25 +110,32 @@ class Outline:
     @cached_property
     def latest(self) -> int | None:
         """The last message in the user's role that is more than documents."""
-        voices = self.history.column(voice_of)
-        return next((at for at in reversed(range(len(voices))) if voices[at]), None)
+        return next(iter(self._voiced), None)
 
     @cached_property
     def newest(self) -> int | None:
         """The last message in which the user speaks, and not a harness or another agent."""
-        return next(filter(self.is_users, reversed(range(len(self.roles)))), None)
+        return next(filter(self.is_users, self._voiced), None)
+
+    @cached_property
+    def _voiced(self) -> list[int]:
+        """The messages in the user's role that are more than documents, newest first."""
+        return [*compress(count(), self.history.column(voice_of))][::-1]
 
     @cached_property
     def request(self) -> int | None:
         """The request in hand: the user's first since the assistant finished, else their last."""
         roles, voices, since = self.roles, self.history.column(voice_of), 0
-        for at in reversed(range(len(roles) - 1)):
+        newest, digest = self.newest or 0, self.digest
+        for at in reversed(range(min(max(newest, (digest or 0) + 1), len(roles) - 1))):
             finished = roles[at] == "assistant" and roles[at + 1] != "tool" and at not in self.ours
-            if at == self.digest or (finished and at < (self.newest or 0)):
+            if at == digest or (finished and at < newest):
                 since = at + 1
                 break
         asked = (
-            at for at in range(since, len(roles)) if voices[at] == "user" and self.is_users(at)
+            at
+            for at in reversed(self._voiced)
+            if at >= since and voices[at] == "user" and self.is_users(at)
         )
         return next(asked, self.newest)
 
