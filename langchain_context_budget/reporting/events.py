@@ -1,6 +1,6 @@
 """A compaction's record, joined to the messages that it names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -147,9 +147,15 @@ def events_of(
     for entry in reversed(entries):
         waiting.setdefault(entry.id, []).append(entry)
 
-    def named(name: str, *, folded: bool) -> Entry:
-        same = waiting.get(name) or [Entry(name)]
-        return same.pop() if folded and len(same) > 1 else same[-1]
+    def touched(step: Step) -> Iterator[Entry]:
+        turn = 0
+        for name in step["ids"]:
+            same = waiting.get(name) or [Entry(name)]
+            # A step lists them in order, so an equal message further back is one that stayed.
+            at = next((n for n in reversed(range(len(same))) if (same[n].turn or 0) >= turn), -1)
+            entry = same.pop(at) if step["step"] == "turns" and len(same) > 1 else same[at]
+            turn = entry.turn or turn
+            yield entry
 
     given = {id(entry.message): entry for entry in entries}
 
@@ -163,10 +169,7 @@ def events_of(
     events = []
     for number, record in enumerate(records, 1):
         check_format(record)
-        went = [
-            LoggedStep(step, [named(name, folded=step["step"] == "turns") for name in step["ids"]])
-            for step in record["steps"]
-        ]
+        went = [LoggedStep(step, [*touched(step)]) for step in record["steps"]]
         turn = stayed = None
         if snapshot := snapshots.get(record["id"]):
             turn = (entries[snapshot.length - 1].turn or 0) + 1
