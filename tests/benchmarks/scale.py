@@ -89,7 +89,7 @@ def _backslashes(size):
 
 def _documents(size):
     asked = HumanMessage(f"{documents(prose(80) for _ in range(size))} Which order is late?")
-    return partial(OURS["wrapper"](setting(128_000)).invoke, {"messages": [asked]})
+    return partial(OURS["wrapper"](setting(size * 25)).invoke, {"messages": [asked]})
 
 
 def _among_others(size):
