@@ -6,10 +6,17 @@ import json
 import random
 
 import pytest
-from langchain_core.messages import AIMessage, FunctionMessage, HumanMessage, ToolMessage
+from langchain_core.messages import (
+    AIMessage,
+    FunctionMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
+)
 from PIL import Image
 
-from langchain_context_budget import Budget
+from langchain_context_budget import Budget, BudgetedChatModel
+from langchain_context_budget.testing import ScriptedChatModel
 from tests.compaction.test_reasoning import thoughtful
 from tests.support.conversation import Thread, chat, opening, step, steps
 from tests.support.providers import Anthropic, OpenAIChat, OpenAIResponses
@@ -235,3 +242,33 @@ def test_signatures_that_a_gateway_replays_go_only_where_they_are_bound(entry, m
     older = [message for n in range(50) for message in chat(n)]
     request = Thread(entry).send(*opening(), *older, call, result)
     assert ("reasoning_details" in request[-2].additional_kwargs) == stays
+
+
+@pytest.mark.parametrize("keep_turns", [1, 2, 3])
+@entry_points
+def test_a_server_tools_call_and_its_later_result_move_together(serve, start, keep_turns):
+    search = {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {"query": "x"}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "s1", "content": []}
+    asking, result = step("Read.")
+    messages = [
+        *(message for n in range(70) for message in chat(n)),
+        asking.model_copy(update={"content": [search]}),
+        result,
+        AIMessage([found, {"type": "text", "text": "Found."}]),
+        HumanMessage("And?"),
+    ]
+    body, done = sent(serve(Anthropic, WINDOW), start, *messages, keep_turns=keep_turns)
+    assert "turns" in done
+    assert ("server_tool_use" in str(body)) == ("web_search_tool_result" in str(body))
+
+
+def test_a_system_message_that_adds_a_tool_is_not_moved_to_the_front():
+    added = SystemMessage([{"type": "tool_addition", "tool": {"name": "read"}}])
+    turns = [message for n in range(60) for message in chat(n)]
+    model = ScriptedChatModel(window=3_000)
+    BudgetedChatModel(model, summarizer="extractive").invoke(
+        [*opening(), *turns[:6], added, *turns[6:]]
+    )
+    (request,) = model.requests
+    at = [message.content for message in request].index(added.content)
+    assert len(request) < 30 and request[at - 1].type == "human"

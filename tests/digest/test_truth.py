@@ -1,6 +1,7 @@
 """Nothing that code writes for the model may mislead it. Every summarizer here is scripted."""
 
 import json
+from random import Random
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
@@ -72,11 +73,15 @@ def test_a_rule_inside_a_long_message_is_kept():
     ],
 )
 def test_a_statement_is_never_shown_without_its_withdrawal(entry, summarizer, old, new):
+    def talk(start):
+        words = ("".join(Random(n).choices("abcdefghik", k=6)) for n in range(start, start + 50))
+        return [message for word in words for message in says(f"I like {word}.")]
+
     thread = Thread(entry, summarizer=summarizer)
-    thread.send(*opening(), *says(old), *filler())
-    thread.send(*says(new), *filler(start=50))
+    thread.send(*opening(), *says(old), *talk(0))
+    thread.send(*says(new), *talk(50))
     for n in range(100, 300, 50):
-        shown = digest(thread.send(*filler(start=n)))
+        shown = digest(thread.send(*talk(n)))
         assert shown.find(old) < shown.index(new)
 
 
