@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
@@ -20,6 +21,7 @@ from langchain_context_budget.compaction.policy import Policy
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.compaction.view import in_force
 from langchain_context_budget.digest.summarizer import SummarizerLike, resolve
+from langchain_context_budget.messages.marks import marks_of
 from langchain_context_budget.messages.turns import split_system
 from langchain_context_budget.metering.bindings import (
     BudgetFunction,
@@ -107,8 +109,10 @@ class Budgeter:
             known = self._find(inner, keywords.get("model"), config)
             owner = f"{known.fingerprint}:{known.policy.metered.size}"
             storage = ThreadStorage.of(config, store, owner)
-            drop_forged_marks(messages, records or (), storage)
             system, history = split_system(messages)
+            marked = [*system, *compress(history.messages, history.column(marks_of))]
+            if drop_forged_marks(marked, records or (), storage):
+                system, history = split_system(messages)
             request = Request(system, history, keywords, config, storage, records or (), **fields)
             has_state, extras = records is not None, (self._on_reading, self._summarizer)
             return Call(known.policy, request, self._on_compaction, has_state, *extras)

@@ -17,13 +17,13 @@ from langchain_context_budget.storage.entries import ThreadStorage
 
 def drop_forged_marks(
     messages: Sequence[BaseMessage], records: Sequence[Compaction], storage: ThreadStorage
-) -> None:
-    """Leave on such a message only the marks that the state's own records bear out.
+) -> bool:
+    """Leave on such a message only the marks that the state's records bear out. True if any went.
 
     The message is changed in place, or the next checkpoint would make its marks look like ours. The
     checkpoint of the input already does, and is read if this run fails, so its id is noted too.
     """
-    memory, thread = storage.memory, storage.thread
+    memory, thread, dropped = storage.memory, storage.thread, False
     for message in [m for m in messages if MARKS in m.response_metadata]:
         name = message.id or ""
         if "type" in message.model_fields_set and memory.get(thread, "forged", name) is None:
@@ -33,8 +33,10 @@ def drop_forged_marks(
         kept = _borne_out(message, claimed, records) if isinstance(claimed, Mapping) else {}
         if kept != claimed:
             message.response_metadata = metadata | ({MARKS: kept} if kept else {})
+            dropped = True
             if name:
                 memory.put(thread, "forged", name, "")
+    return dropped
 
 
 def _borne_out(

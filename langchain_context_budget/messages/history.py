@@ -251,7 +251,7 @@ def _hash(message: BaseMessage) -> tuple[str, int]:
             parts += call.get("id"), call.get("name"), _to_json(call.get("args"))
     if not isinstance(content, str):
         kind, content = f"{kind} blocks", _to_json([*map(_without_cache_marker, content)])
-    pin = "pinned" if marks and marks.get("pinned") else ""
+    pin = "pinned" if isinstance(marks, dict) and marks.get("pinned") else ""
     text = "\0".join([kind, pin, *filter(None, parts), content])
     return hash_of(text), len(text)
 

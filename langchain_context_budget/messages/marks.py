@@ -21,8 +21,8 @@ def pin(message: MessageLikeRepresentation) -> BaseMessage:
 
 def marks_of(message: BaseMessage) -> Mapping[str, Any]:
     """The marks on a message."""
-    marks: Mapping[str, Any] = message.response_metadata.get(MARKS, {})
-    return marks
+    marks = message.response_metadata.get(MARKS)
+    return marks if isinstance(marks, dict) else {}
 
 
 def marked[M: BaseMessage](message: M, **marks: Any) -> M:

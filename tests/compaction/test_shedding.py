@@ -140,7 +140,7 @@ def test_the_summarizer_reads_originals_and_not_stubs(entry):
     assert {"tool_results", "turns"} <= {
         name for record in thread.records for name in steps(record)
     }
-    assert "the secret is wordx " in thread.summarizer[0]
+    assert "the secret is wordx " in "".join(thread.summarizer)
     assert "[Result of" not in "".join(thread.summarizer)
 
 

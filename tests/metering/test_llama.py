@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 
 import httpx
 import openai
@@ -16,9 +17,12 @@ from tests.support.threads import middleware, node
 URL = os.environ.get("CONTEXT_BUDGET_LLAMA_URL")
 TASK = "Keep the stock ledger for warehouse W-17, and answer in one line."
 
-pytestmark = pytest.mark.skipif(
-    not URL, reason="needs llama.cpp at CONTEXT_BUDGET_LLAMA_URL; see .ci/services"
-)
+pytestmark = [
+    pytest.mark.skipif(
+        not URL, reason="needs llama.cpp at CONTEXT_BUDGET_LLAMA_URL; see .ci/services"
+    ),
+    pytest.mark.xdist_group("llama"),  # The server has one slot.
+]
 
 
 def turns(count):
@@ -73,11 +77,20 @@ def test_the_bare_model_dies(llm):
 
 
 def test_sixty_turns_finish_given_only_the_url(llm, wire):
-    messages = converse(BudgetedChatModel(llm), 60)
+    messages = converse(
+        BudgetedChatModel(llm, budget=Budget(digest_words=20, auto_recall=False)), 60
+    )
     records = [r for message in messages for r in message.response_metadata.get("compactions", ())]
     assert {record["window"] for record in records} == {2_048}
     assert {response.status_code for response in wire} == {200}
     assert TASK in wire[-1].request.content.decode()
+    for record in (r for r in records if "turns" in (step["step"] for step in r["steps"])):
+        # So small a model often runs on until it is cut off, and then excerpts stand in.
+        wanted = "excerpts" if record["summarizer"]["failure"] else "notes"
+        assert re.fullmatch(
+            rf"(?s)<digest>\n.*<{wanted}>\n.+</{wanted}>\n.*</digest>", record["digest"]
+        )
+        assert record["digest"].count("</digest>") == 1
 
 
 @pytest.mark.parametrize("start", [middleware, node])

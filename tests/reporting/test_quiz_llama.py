@@ -10,9 +10,12 @@ from tests.support.quizzing import about, lockers
 
 URL = os.environ.get("CONTEXT_BUDGET_LLAMA_URL")
 
-pytestmark = pytest.mark.skipif(
-    not URL, reason="needs llama.cpp at CONTEXT_BUDGET_LLAMA_URL; see .ci/services"
-)
+pytestmark = [
+    pytest.mark.skipif(
+        not URL, reason="needs llama.cpp at CONTEXT_BUDGET_LLAMA_URL; see .ci/services"
+    ),
+    pytest.mark.xdist_group("llama"),  # The server has one slot.
+]
 
 
 @pytest.fixture

@@ -76,18 +76,21 @@ class Worker:
 
 
 def _serve(url, entry, pipe):
-    job, compacted = None, False
+    job, compacted, sending = None, False, threading.Lock()
 
     def report(event, detail=None):
-        pipe.send((event, detail))
+        with sending:  # Notes are written from several threads.
+            pipe.send((event, detail))
         if event == job.stop_at:
             threading.Event().wait()
 
     class Store(PostgresStore):
         def batch(self, ops):
             results = super().batch(ops)
-            if isinstance(ops[0], PutOp):
-                report(f"stored {ops[0].namespace[-1]}")
+            if isinstance(op := ops[0], PutOp) and op.namespace[-1] != "summaries":
+                # A job's mark is deleted once all of its parts are stored.
+                finished = op.namespace[-1] == "jobs" and op.value is None
+                report(f"stored {'summaries' if finished else op.namespace[-1]}")
             return results
 
     def summarize(prompt):
