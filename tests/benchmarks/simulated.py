@@ -135,7 +135,7 @@ def own_cost(contender, conversation, window):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("traces", type=Path)
-    parser.add_argument("--speed", type=float, default=40)
+    parser.add_argument("--speed", type=float, default=10)
     options = parser.parse_args()
     conversations, rows = load(options.traces), []
     for window, windows in ((16_000, 8), (128_000, 3)):
