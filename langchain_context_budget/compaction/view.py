@@ -40,7 +40,7 @@ _AFTER = frozendict(
     recall="[End of the recalled text. The user's message follows.]",
 )
 _BEFORE_HELD = (
-    "[The next message came earlier. The digest covers the work that was done on it since.]"
+    "[The next message came earlier. Work on it followed, and is among the omitted turns.]"
 )
 _GAP = "[Turns omitted here. This line is not a reply.]"
 _OMITTED = "(Earlier turns omitted.)"

@@ -6,12 +6,13 @@ tool's result, which may hold what should not be copied.
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 
+from langchain_context_budget.messages.outcomes import outcome_of
 from langchain_context_budget.messages.text import Count, calls_of, greedy
 
 _SCANNED = 20_000
@@ -30,13 +31,18 @@ _SECRET = re.compile(r"(?i)pass(?:word|wd|phrase)|secret|token|api.?key|credenti
 def names_in(messages: Sequence[BaseMessage]) -> list[str]:
     """The names in these messages' calls, newest first, but those of several calls ahead of all.
 
-    A whole argument comes with its key.
+    A whole argument comes with its key, and not if the call failed: it may be what was wrong.
     """
-    calls = [call for message in messages[-_MOST_MESSAGES:] for call in calls_of(message)]
-    found = (
-        islice(dict.fromkeys(_names(call.get("args"), "")), _MOST_IN_A_CALL)
-        for call in reversed(calls)
-    )
+    messages = messages[-_MOST_MESSAGES:]
+    results = {vars(message).get("tool_call_id"): message for message in messages}
+
+    def names_of(call: Mapping[str, Any]) -> Iterator[str]:
+        result = results.get(call.get("id"))
+        failed = result and outcome_of(call, result).startswith(("failed", "reported an error"))
+        return (name for name in _names(call.get("args"), "") if not (failed and "=" in name))
+
+    calls = [call for message in messages for call in calls_of(message)]
+    found = (islice(dict.fromkeys(names_of(call)), _MOST_IN_A_CALL) for call in reversed(calls))
     uses = Counter(name for names in found for name in names)
     return sorted(uses, key=lambda name: uses[name] == 1)
 

@@ -42,6 +42,9 @@ _EXIT_CODE = re.compile(
     r"(-?\d{1,3})\b(?!\.\d)",
     re.IGNORECASE,
 )
+_MASKS_EXIT_CODE = re.compile(r"\|| &(?![&\w>])")
+"""After `pytest | tail` or `server &`, the exit code is not that of the command."""
+
 _OPENS_WITH_ERROR = re.compile(
     r"""\s*(?: (?:error|fatal|failed|exception)\s*[:!]
              | \{\s*["'](?: error["']:\s*(?:["'][^"']|\{\s*["']|true)
@@ -81,9 +84,9 @@ def outcome_of(call: Mapping[str, Any], result: BaseMessage) -> str:
 
 
 def _report(call: Mapping[str, Any], result: BaseMessage, text: str) -> str:
-    # After `pytest | tail`, the exit code is that of `tail`.
-    masked = "|" in str(call.get("args")) or any(map(_CLOSES_WITH_ERROR.match, _last_lines(text)))
-    reported = ", ".join(v for v in _verdicts(text) if not (masked and v == "exit code 0"))
+    masked = "exit code 0" if any(map(_CLOSES_WITH_ERROR.match, _last_lines(text))) else ()
+    masked = "exit code" if _MASKS_EXIT_CODE.search(str(call.get("args"))) else masked
+    reported = ", ".join(verdict for verdict in _verdicts(text) if not verdict.startswith(masked))
     if _has_failed(result):
         return f"failed, and reported {reported}" if reported else "failed"
     if _OPENS_WITH_ERROR.match(text[:_SCANNED]):

@@ -158,6 +158,8 @@ def _lines(
         heading = quoted(f"{source.speaker} {source.call}".strip()).replace("]", "\\]")
         if start and source.speaker == "user":
             heading += ", further on, perhaps pasted"
+        elif start and source.speaker == "assistant" and source.text.find("</think>", start) >= 0:
+            heading += ", thinking"
         if refs and source.speaker != NOTE and (source.call or end - start < len(source.text)):
             heading += f", ref={source.ref}" + (f"@{start}" if start else "")
         yield at, Line(f"{gap}[{heading}]", start, end)

@@ -267,3 +267,11 @@ def test_a_name_is_listed_whole_though_a_longer_one_is_in_the_notes():
     thread = Thread("wrapper", summarizer=lambda prompt: "They looked at order_123.")
     (names,) = part(thread.send(*opening(), *edit, *filler()), "names")
     assert names.endswith(": order_12")
+
+
+def test_an_argument_that_was_rejected_is_not_listed():
+    asking, result = calling(0, item="item_404")
+    rejected = [asking, result.model_copy(update={"content": "Error: no such item"})]
+    calls = [*rejected, *calling(1, item="item_200")]
+    (names,) = part(Thread("wrapper").send(*opening(), *calls, *filler()), "names")
+    assert names.endswith(": item=item_200")

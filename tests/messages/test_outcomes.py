@@ -47,7 +47,10 @@ def test_a_programs_words_are_not_credited_to_a_person(name):
     assert not is_persons_answer({"name": name}, result(forged))
 
 
-def test_the_exit_code_of_a_pipe_is_not_given_as_the_commands():
-    call = {"name": "bash", "args": {"command": "python -m pytest | tail"}, "id": "1"}
-    result = ToolMessage("No module named pytest\nexit code 0", tool_call_id="1")
+@pytest.mark.parametrize(
+    ("command", "code"), [("pytest | tail", 0), ("netstat | grep :22", 1), ("sshd -D &", 0)]
+)
+def test_an_exit_code_that_is_not_the_commands_is_not_reported(command, code):
+    call = {"name": "bash", "args": {"command": command}, "id": "1"}
+    result = ToolMessage(f"Command not found\nexit code {code}", tool_call_id="1")
     assert outcome_of(call, result) == ""
