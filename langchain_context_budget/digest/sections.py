@@ -24,8 +24,8 @@ _NOTICE = (
 _HIDDEN = " Older notes are no longer shown."
 _TOOL = " The {} tool finds the full text{}."
 _HEADINGS = frozendict(
-    excerpts="Some of what was said and done. Lines that are turns apart may be unrelated or days apart, "
-    "and what is left out may have changed them.\n",
+    excerpts="Some of what was said and done. Lines that are turns apart may be unrelated or days "
+    "apart, and what is left out may have changed them.\n",
     user_said="Quoted. Later turns may have changed it.\n",
     names="Some loose names from the assistant's calls: ",
     now="As of the last of these turns: ",
