@@ -157,7 +157,7 @@ def _sources(said: Iterable[Said]) -> Iterator[Source]:
 
 
 def _said(history: History, first: int) -> Iterator[Said]:
-    start = next((at for at in range(first, -1, -1) if history.messages[at].type != "tool"), 0)
+    start = history.turn_start(first)
     messages = history.messages[start:]
     pairs = [*zip(map(ref_of, messages, history.keys[start:]), messages, strict=True)]
     said = (Said(*pair, sources) for pair, sources in zip(pairs, sources_of(pairs), strict=True))

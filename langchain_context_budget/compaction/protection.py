@@ -78,7 +78,7 @@ def _kept_results(
     messages = history.messages
 
     def by_default(_: object, first: int) -> Iterator[str]:
-        start = next((at for at in range(first, 0, -1) if messages[at].type != "tool"), 0)
+        start = history.turn_start(first)
         return islice(_names(messages[start:], ()), first - start, None)
 
     if budget.keep:  # A function of the user's is asked afresh.

@@ -91,6 +91,10 @@ class History:
         """Where a chain hash that is in this history stands."""
         return self._places[chain]
 
+    def turn_start(self, at: int) -> int:
+        """This position or, for a tool's result, that of the message which made the call."""
+        return next((n for n in range(at, 0, -1) if self.messages[n].type != "tool"), 0)
+
     def derive[T](self, owner: Hashable, rest: Callable[[list[T], int], Iterable[T]]) -> list[T]:
         """A list with an item for each message, which may depend on it and on earlier ones.
 
