@@ -38,7 +38,7 @@ from langchain_context_budget.compaction.steps.shed_documents import (
 )
 from langchain_context_budget.compaction.steps.shed_media import shed_media
 from langchain_context_budget.compaction.steps.stub_results import stub_tool_results
-from langchain_context_budget.compaction.targets import digest_cost, tail_of, targets_for
+from langchain_context_budget.compaction.targets import digest_cost, floor_of, tail_of, targets_for
 from langchain_context_budget.compaction.view import View
 from langchain_context_budget.digest.jobs import Jobs
 from langchain_context_budget.digest.summarizer import Summarizer
@@ -113,6 +113,7 @@ class Policy:
                 return (yield from plan_of(done, "restored"))
         if reason or not easy:
             yield HEAVY
+            draft = _beyond_guess(draft)
             reason = reason or ("trigger" if draft.fits else "limit")
             done = yield from self._compact(draft, reason, focus)
             draft = done[-1].shed.draft if done else draft
@@ -308,6 +309,15 @@ def _restore(draft: Draft) -> list[Done]:
         view = replace(shed.draft.view, forced=True)  # Or the next call would restore it again.
         done.append(Done("reasoning", whole, replace(shed, draft=whole.under(view))))
     return done
+
+
+def _beyond_guess(draft: Draft) -> Draft:
+    """The draft in the least room that holds it, if only a guess at the limit would refuse it."""
+    if draft.room.limit == draft.room.known or _make_room(draft)[1].free >= 0:
+        return draft
+    least = sum(floor_of(draft)) + _SHORT_MESSAGE
+    room = draft.metered.room(draft.request.kwargs, least=least)
+    return Draft(draft.request, draft.view, draft.metered, room)
 
 
 def _make_room(draft: Draft) -> tuple[Draft, Targets, list[Done]]:

@@ -27,7 +27,7 @@ _CLIPPED = 50
 def targets_for(draft: Draft) -> Targets:
     """The targets for a draft that has not been shed yet."""
     budget, outline = draft.metered.budget, draft.outline
-    floor, margin = _floor(draft)
+    floor, margin = floor_of(draft)
     free = draft.room.limit - floor - margin
     # What stays will have no reported usage behind it, so it will carry a full margin.
     recent = outline.turns[-max(budget.keep_turns, 1) :]
@@ -54,7 +54,7 @@ def _sizes(room: int, words: int | None) -> Sizes:
     return Sizes(notes, said, min(int(room * _NAMES), _MOST_NAMES), words)
 
 
-def _floor(draft: Draft) -> tuple[int, int]:
+def floor_of(draft: Draft) -> tuple[int, int]:
     """The tokens and the margin of what cannot be shed."""
     least = without_documents(draft.under(folded(draft, len(draft.messages))))
     tokens, margin, outline = least.tokens, least.estimate.margin, least.outline

@@ -44,6 +44,7 @@ class Room:
         reserved_by: The setting that decided them.
         limit: The tokens that are left for the prompt and its margin.
         trigger: The prompt size above which shedding starts.
+        known: What `limit` would be without guesses, made after overflows that gave no figure.
     """
 
     limits: Limits
@@ -51,6 +52,7 @@ class Room:
     reserved_by: str
     limit: int
     trigger: int
+    known: int
 
     def holds(self, estimate: Estimate) -> bool:
         """Whether the request may leave."""
@@ -76,6 +78,7 @@ class MeteredModel:
         budget: The settings.
         meter: What counts its requests.
         lowered: The fields of `Limits` that an overflow has lowered for one call.
+        guess: A limit on the prompt for that call, if the overflow gave no figure.
         stands_in: Whether it stands for some other model, which answered in this one's place.
     """
 
@@ -84,6 +87,7 @@ class MeteredModel:
         self.budget = budget
         self.meter = Meter(llm, budget.tokenizer)
         self.lowered: Mapping[str, int] = {}
+        self.guess: int | None = None
         self.stands_in = False
         self._shared = _Shared(llm, budget.window)
 
@@ -115,13 +119,15 @@ class MeteredModel:
         other.meter, other.stands_in = Meter(self.llm, self.budget.tokenizer), True
         return other
 
-    def room(self, kwargs: Mapping[str, Any]) -> Room:
-        """The room for a call with these keywords."""
+    def room(self, kwargs: Mapping[str, Any], *, least: int = 0) -> Room:
+        """The room for a call with these keywords. No guess takes it below `least`."""
         limits, budget = self._limits(kwargs), self.budget
         reserved, reserved_by = self._reserve(kwargs, limits)
         left = limits.for_prompt(reserved)
-        limit = min(left, budget.max_prompt or left, self._guessed_limit() or left)
-        return Room(limits, reserved, reserved_by, limit, int(limit * budget.trigger))
+        known = min(left, budget.max_prompt or left)
+        guess = min(self.guess or known, self._guessed_limit() or known)
+        limit = min(max(guess, least), known)
+        return Room(limits, reserved, reserved_by, limit, int(limit * budget.trigger), known)
 
     def commit(self, sent: Estimate, reply: AIMessage) -> bool:
         """Learn from a request that succeeded. True if its usage shows silent truncation."""
@@ -146,7 +152,13 @@ class MeteredModel:
         other = copy.copy(self)
         lowered = self._media_limits(overflow, sent, again=again)
         if not lowered:
-            lowered, other.meter = self._token_limits(overflow, sent, room, again=again)
+            lowered = self._stated_limits(overflow, sent, room)
+            most = room.limits.lowered(lowered).for_prompt(room.reserved)
+            other.meter, tokens = self._recounted(overflow, sent, room, most)
+            if tokens <= most or again:
+                fixed = min(sent.least, tokens)
+                guess = fixed + int((tokens - fixed) * (0.5 if again else 0.9))
+                other.guess = max(guess, _LEAST_LIMIT)
         other.lowered = {**self.lowered, **lowered}
         return other
 
@@ -190,31 +202,36 @@ class MeteredModel:
                 self._shared.state(next(iter(held)), most)
         return {name: count * most // total for name, count in held.items()}
 
-    def _token_limits(
-        self, overflow: Overflow, sent: Estimate, room: Room, *, again: bool
-    ) -> tuple[dict[str, int], Meter]:
-        """Lower limits on tokens, and a meter that knows what the error showed of the count."""
-        limits, tokens, meter, lowered = room.limits, sent.tokens, self.meter, {}
-        name = "input_cap" if overflow.input_only else "window"
-        stated, known = overflow.limit or 0, getattr(limits, name) or limits.window
-        asked = max(2 * tokens, overflow.prompt or 0) + room.reserved * (name == "window")
-        if _LEAST_LIMIT <= stated < min(known, asked):
-            lowered[name] = stated
-            # A short request says nothing of the window, whatever its error says.
-            if _LEAST_SHARED_LIMIT <= stated < 4 * tokens and not self.stands_in:
-                self._shared.state(name, stated)
-        most = limits.lowered(lowered).for_prompt(room.reserved)
+    def _stated_limits(self, overflow: Overflow, sent: Estimate, room: Room) -> dict[str, int]:
+        """The lower limit on tokens that the error states, if it is believable."""
+        name, known = _refused_by(overflow, room.limits)
+        stated = overflow.limit or 0
+        asked = max(2 * sent.tokens, overflow.prompt or 0) + room.reserved * (name == "window")
+        if not _LEAST_LIMIT <= stated < min(known, asked):
+            return {}
+        # A short request says nothing of the window, whatever its error says.
+        if _LEAST_SHARED_LIMIT <= stated < 4 * sent.tokens and not self.stands_in:
+            self._shared.state(name, stated)
+        return {name: stated}
+
+    def _recounted(
+        self, overflow: Overflow, sent: Estimate, room: Room, most: int
+    ) -> tuple[Meter, int]:
+        """A meter that knows what the error showed of the count, and the size of the prompt."""
         # If the limit is the one that we knew, it is the count that was wrong.
-        prompt = overflow.prompt or (most + 1 if stated == known else 0)
-        if tokens / 2 <= prompt <= tokens * 8:
-            meter = meter.corrected(sent, tokens := prompt)
-        elif tokens <= most:
-            meter = meter.refused(sent, time.monotonic() + _SECONDS)
-        if tokens <= most or again:
-            fixed = min(sent.least, tokens)
-            cap = fixed + int((tokens - fixed) * (0.5 if again else 0.9))
-            lowered["input_cap"] = min(max(cap, _LEAST_LIMIT), most)
-        return lowered, meter
+        _, known = _refused_by(overflow, room.limits)
+        prompt = overflow.prompt or (most + 1 if overflow.limit == known else 0)
+        if sent.tokens / 2 <= prompt <= sent.tokens * 8:
+            return self.meter.corrected(sent, prompt), prompt
+        if sent.tokens <= most:
+            return self.meter.refused(sent, time.monotonic() + _SECONDS), sent.tokens
+        return self.meter, sent.tokens
+
+
+def _refused_by(overflow: Overflow, limits: Limits) -> tuple[str, int]:
+    """The name of the limit that an error is about, and what we took it to be."""
+    name = "input_cap" if overflow.input_only else "window"
+    return name, getattr(limits, name) or limits.window
 
 
 class _Shared:

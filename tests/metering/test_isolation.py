@@ -106,11 +106,13 @@ def test_a_limit_on_images_is_not_learned_below_a_request_that_succeeded(serve, 
 
 
 @callers
-def test_guessing_at_a_limit_never_refuses_what_the_provider_would_take(serve, start):
-    server = serve(OpenAIResponses, window=3_600)
+@pytest.mark.parametrize("window", [3_300, 3_450, 3_600, 3_750])
+def test_guessing_at_a_limit_never_refuses_what_the_provider_would_take(serve, start, window):
+    server = serve(OpenAIResponses, window=window)
     thread = start(server.model(), budget=Budget(window=128_000))
     thread.graph.invoke({"messages": [SystemMessage(prose(2_800)), *history(30)]}, thread.config)
     assert not server.requests[-1].rejection
+    assert thread.say(prose(100)).text
 
 
 def test_a_conversation_that_is_twice_refused_with_no_figure_keeps_under_that_size(serve):
