@@ -8,14 +8,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from langchain_context_budget.reporting.plain import counted, inline
 from langchain_context_budget.reporting.readers.catalog import conversations
-from langchain_context_budget.reporting.readers.dialects import paired
 from langchain_context_budget.reporting.readers.json_files import (
     JsonFile,
     files_in,
     is_folder,
     single_file,
 )
+from langchain_context_budget.reporting.readers.pairing import paired
 from langchain_context_budget.reporting.readers.saved import (
     NoConversationError,
     Saved,
@@ -39,19 +40,22 @@ def read_transcripts(path: str | os.PathLike[str]) -> list[Transcript]:
     name = os.fspath(path)
     if not is_folder(name):
         return _read(single_file(name))
-    found, others = [], []
+    found, others, broken = [], [], []
     for file in files_in(name):
         try:
             found += _read(file)
         except NoConversationError as error:
             others.append(str(error))
-    causes = "; ".join(others[:_MOST_NAMED]) + ("; and more" if others[_MOST_NAMED:] else "")
+        except TranscriptError as error:
+            broken.append(str(error))
+    if broken:
+        raise TranscriptError(_first_few(broken))
     if not found:
-        causes = causes or "it has no .json, .jsonl, .ndjson or .traj file"
+        causes = _first_few(others) or "it has no .json, .jsonl, .ndjson or .traj file"
         raise TranscriptError(f"{name}: no conversation was found: {causes}")
     if others:
-        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in causes)
-        warnings.warn(f"Left out {len(others)} file(s) with no conversation: {shown}", stacklevel=2)
+        left_out = f"Left out {counted(len(others), 'file')} with no conversation"
+        warnings.warn(f"{left_out}: {inline(_first_few(others))}", stacklevel=2)
     return found
 
 
@@ -61,6 +65,11 @@ def transcripts_in(value: Any) -> list[Transcript]:
         found = _whole([Saved("the transcript", value)])
     numbered = enumerate(found, 1)
     return [replace(one, name=one.name or f"conversation {number}") for number, one in numbered]
+
+
+def _first_few(causes: Sequence[str]) -> str:
+    more = len(causes) - _MOST_NAMED
+    return "; ".join(causes[:_MOST_NAMED]) + (f"; and {more:,} more" if more > 0 else "")
 
 
 def _read(file: JsonFile) -> list[Transcript]:

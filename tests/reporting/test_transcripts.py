@@ -116,7 +116,7 @@ BAD = {
     "line 2: it is not UTF-8": b'[\n"caf\xe9"]',
     "gzip data is damaged": gzip.compress(lines(OPENAI).encode())[:-12],
     "line 3: its role is 'narrator'": lines([*OPENAI[:2], {"role": "narrator", "content": ""}]),
-    'line 2: it has no "content"': lines([OPENAI[0], {"role": "user", "text": "Hello"}]),
+    'line 2: it has no "content"': lines([OPENAI[0], {"role": "user", "words": "Hello"}]),
     'line 2, message 2: it has no "role"': lines([OPENAI, [OPENAI[0], {"content": "Hello"}]]),
     "message 2: it is '7', not an object": json.dumps([OPENAI[0], 7]),
     "a tool call is not an object": json.dumps([{"role": "assistant", "tool_calls": ["track"]}]),

@@ -11,6 +11,9 @@ from langchain_context_budget.reporting.readers.dialects import messages_in
 from langchain_context_budget.reporting.readers.saved import Saved, Transcript, parsed, reading
 
 _CONTEXT = ("user_editable_context", "model_editable_context")
+_THINKER = "a8km123"
+"""The tool under whose name the first reasoning models' thoughts were saved."""
+
 _TEXT_FIELDS = (
     *("user_profile", "user_instructions", "model_set_context"),
     *("title", "url", "text", "result", "content"),
@@ -37,9 +40,14 @@ def read(saved: Saved) -> Iterator[Transcript]:
                     {"type": "reasoning", "reasoning": content_text(thought)}
                     for thought in content["thoughts"]
                 )
+            elif message["author"].get("name") == _THINKER:
+                thoughts.append({"type": "reasoning", "reasoning": content_text(_blocks(content))})
             elif content.get("content_type") != "reasoning_recap":
                 _add(messages, name, message, thoughts)
-    yield Transcript(str(conversation.get("title") or ""), messages)
+    # Memory and custom instructions are saved again on later turns.
+    first = {m.text: m for m in reversed(messages) if m.type == "system"}
+    once = [m for m in messages if m.type != "system" or m is first[m.text]]
+    yield Transcript(str(conversation.get("title") or ""), once)
 
 
 def _branch(conversation: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:

@@ -5,6 +5,7 @@ Early rollouts have bare items under a header.
 """
 
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,36 +29,50 @@ _BOOKKEEPING = (
 )
 _INJECTED = re.compile(
     r"\s*(?:# AGENTS\.md instructions|<(?:environment_context|user_instructions|skill|turn_aborted"
-    r"|user_shell_command|subagent_notification|hook_prompt|recommended_plugins|goal_context"
-    r"|codex_internal_context)[ >])"
+    r"|hook_prompt|recommended_plugins|goal_context|codex_internal_context)[ >])"
 )
+_REPORT = re.compile(r"\s*<(subagent_notification|user_shell_command)>")
 
 
 @dataclass
 class _Rollout:
+    """A session so far. `prompts` are the places of the messages that start a turn."""
+
+    ids: set[str] = field(default_factory=set)
     messages: list[BaseMessage] = field(default_factory=list)
     instructions: set[str] = field(default_factory=set)
-    prompts: int = 0
+    prompts: list[int] = field(default_factory=list)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether it holds more than instructions."""
+        return len(self.messages) > len(self.instructions)
 
     def add(self, item: dict[str, Any]) -> None:
         if item.get("type") in _BOOKKEEPING:
             return
         if item.get("type") == "agent_message":  # From another agent, in the user's place.
-            item = {"role": "user", "content": item["content"]}
+            item = {"role": "user", "name": "agent", "content": item["content"]}
         for message in messages_in(item):
-            if message.type not in ("human", "system"):
+            if message.type in ("human", "system"):
+                self._add_input(message)
+            else:
                 self.messages.append(message)
-                continue
-            own = []
-            for block in as_blocks(message.content):
-                text = content_text(block)
-                if message.type == "system" or _INJECTED.match(text):
-                    self.instruct(text)
-                else:
-                    own.append(block)
-            if own:
-                self.messages.append(HumanMessage(own))
-                self.prompts += 1
+
+    def _add_input(self, message: BaseMessage) -> None:
+        """Tell the user's own words from what Codex sends in the user's role."""
+        own = []
+        for block in as_blocks(message.content):
+            text = content_text(block)
+            if message.type == "system" or _INJECTED.match(text):
+                self.instruct(text)
+            elif report := _REPORT.match(text):
+                self.messages.append(HumanMessage(text, name=report[1]))
+            else:
+                own.append(block)
+        if own:
+            self.prompts.append(len(self.messages))
+            self.messages.append(HumanMessage(own, name=message.name))
 
     def instruct(self, text: str) -> None:
         """Add a system message, once: Codex repeats them after each compaction."""
@@ -67,12 +82,10 @@ class _Rollout:
 
     def roll_back(self, turns: int) -> None:
         """Undo the last user messages, and all that followed them."""
-        while turns > 0 and self.prompts:
-            message = self.messages.pop()
-            if message.type == "system":
-                self.instructions.discard(message.text)
-            elif message.type == "human":
-                turns, self.prompts = turns - 1, self.prompts - 1
+        for _ in range(min(turns, len(self.prompts))):
+            start = self.prompts.pop()
+            self.instructions -= {m.text for m in self.messages[start:] if m.type == "system"}
+            del self.messages[start:]
 
 
 def is_line(value: dict[str, Any]) -> bool:
@@ -94,6 +107,8 @@ def read(lines: Sequence[Saved]) -> Iterator[Transcript]:
                     _start(sessions, header)
                 case {"type": "response_item"}:
                     sessions[-1].add(line["payload"])
+                case {"type": "inter_agent_communication", "payload": {"content": str(text)}}:
+                    sessions[-1].add({"type": "agent_message", "content": text})
                 case {"payload": {"type": "thread_rolled_back", "num_turns": turns}}:
                     sessions[-1].roll_back(int(turns))
                 case {"type": "compacted", "payload": compacted}:
@@ -118,9 +133,18 @@ def _is_header(value: dict[str, Any]) -> bool:
 
 
 def _start(sessions: list[_Rollout], header: dict[str, Any]) -> None:
-    """Begin a session. A fork has its parent's header just after its own, and is one session."""
-    if any(message.type != "system" for message in sessions[-1].messages):
+    """Begin a session, unless this header is written again, or is a fork's copy of its parent's."""
+    if (name := str(header.get("id"))) in sessions[-1].ids:
+        return
+    if sessions[-1].has_begun:
         sessions.append(_Rollout())
+    sessions[-1].ids.add(name)
+    if earlier := header.get("history_base"):
+        warnings.warn(
+            f"The Codex rollout {name!a} starts midway. Its earlier turns are in the rollout of "
+            f"{earlier.get('thread_id')!a}, and are not replayed with it.",
+            stacklevel=1,
+        )
     # Plain `instructions` are the user's, which the first message repeats.
     base = header.get("base_instructions") or ""
     sessions[-1].instruct(base if isinstance(base, str) else content_text(base["text"] or ""))
@@ -128,7 +152,7 @@ def _start(sessions: list[_Rollout], header: dict[str, Any]) -> None:
 
 def _resume(session: _Rollout, place: str, compacted: dict[str, Any]) -> None:
     """Take a compaction's history only if the file has nothing from before it."""
-    if any(message.type != "system" for message in session.messages):
+    if session.has_begun:
         return
     summary = [{"role": "user", "content": compacted.get("message")}]
     for within, item in numbered(place, "item", compacted.get("replacement_history") or summary):

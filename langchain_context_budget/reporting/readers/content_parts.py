@@ -1,4 +1,4 @@
-"""Turn the parts of a message, as Gemini, Bedrock and OpenTelemetry write them, into blocks.
+"""Turn the parts of a message, from Gemini, Bedrock, Vercel or OpenTelemetry, into blocks.
 
 Calls become `tool_call` blocks and results `tool_result` blocks, which `dialects` takes out.
 LangChain's own translators cannot do it: they read what its clients return, and leave a
@@ -13,6 +13,15 @@ from langchain_context_budget.messages.text import as_text
 from langchain_context_budget.reporting.readers.saved import described, first_of
 
 type Block = dict[str, Any]
+
+_BEDROCK = frozenset(("text", "json", "image", "document", "video", "searchResult", "toolResult"))
+
+
+def is_block(item: Any) -> bool:
+    """Whether an item of a tool's result is a block of content, and not a row of data."""
+    if not isinstance(item, dict):
+        return isinstance(item, str)
+    return isinstance(item.get("type"), str) or _given(item).keys() <= _BEDROCK
 
 
 def blocks_in_content(content: list[Any]) -> list[Any]:
@@ -33,13 +42,30 @@ def text_block(text: Any) -> Block:
 
 
 def _content_blocks(block: Any) -> list[Any]:
+    if isinstance(block, dict) and "type" not in block:
+        return _bedrock(_given(block))
     match block:
         case {"type": "input_text" | "output_text", "text": text}:
             return [text_block(text)]
         case {"type": kind} if not isinstance(kind, str):
             raise ValueError('the "type" of a content block is not a string')
-        case {"type": _}:
-            return [block]
+        case {"type": "tool-call"}:
+            return [_call(block["toolCallId"], block["toolName"], first_of(block, "input", "args"))]
+        case {"type": "tool-result"}:
+            return [_vercel_result(block)]
+    return [block]
+
+
+def _vercel_result(block: Block) -> Block:
+    output, failed = block.get("output", block.get("result")), bool(block.get("isError"))
+    match output:
+        case {"type": str(kind), "value": value}:
+            output, failed = value, kind.startswith("error")
+    return _result(block["toolCallId"], block.get("toolName"), output, failed=failed)
+
+
+def _bedrock(block: Block) -> list[Any]:
+    match block:
         case {"toolUse": call}:
             return [_call(call.get("toolUseId"), call["name"], call.get("input"))]
         case {"toolResult": result}:
@@ -105,8 +131,13 @@ def _otel(part: dict[str, Any]) -> list[Any]:
 
 
 def _fields(saved: dict[str, Any]) -> dict[str, Any]:
-    """Gemini's REST API writes camel case. Its Python client writes snake case, and many nulls."""
-    return {to_snake(key): value for key, value in saved.items() if value is not None}
+    """Gemini's REST API writes camel case, and its Python client snake case."""
+    return {to_snake(key): value for key, value in _given(saved).items()}
+
+
+def _given(saved: dict[str, Any]) -> dict[str, Any]:
+    """Clients and data frames write a null for each kind that a part is not."""
+    return {key: value for key, value in saved.items() if value is not None}
 
 
 def _reasoning(text: Any) -> Block:

@@ -5,7 +5,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
+from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
 
 from langchain_context_budget.messages.history import MARKS
 from langchain_context_budget.messages.text import as_text, to_json
@@ -13,6 +13,7 @@ from langchain_context_budget.reporting.readers import sharegpt
 from langchain_context_budget.reporting.readers.content_parts import (
     blocks_in_content,
     blocks_in_parts,
+    is_block,
     text_block,
 )
 from langchain_context_budget.reporting.readers.saved import (
@@ -27,10 +28,12 @@ _ROLES = frozendict(
     {
         **dict.fromkeys(("user", "human"), "user"),
         **dict.fromkeys(("assistant", "ai", "model"), "assistant"),
-        **{role: role for role in ("system", "developer", "tool", "function")},
+        **dict.fromkeys(("tool", "function"), "tool"),
+        **{role: role for role in ("system", "developer")},
     }
 )
 _MESSAGE_KEYS = ("role", "type", "content", "message", "choices", "candidates", "parts", "from")
+_CONTENT_KEYS = ("content", "parts", "tool_calls", "function_call")
 _FIELDS = ("name", "artifact", "additional_kwargs")
 
 # The Responses API keeps these beside its messages, where LangChain keeps them inside.
@@ -101,34 +104,6 @@ def as_blocks(content: str | list[Any]) -> list[Any]:
     return content if isinstance(content, list) else [text_block(content)] if content else []
 
 
-def paired(messages: Iterable[BaseMessage]) -> list[BaseMessage]:
-    """The messages, with an id for each call and result that was saved without one.
-
-    Such a result answers the first open call of its name, or else the first open call.
-    """
-    result: list[BaseMessage] = []
-    open_calls: dict[str, str] = {}
-    made: set[str] = set()
-    for at, message in enumerate(messages, 1):
-        if isinstance(message, AIMessage):
-            calls = [
-                {**call, "id": call["id"] or f"call_{at}_{number}"}
-                for number, call in enumerate(message.tool_calls, 1)
-            ]
-            open_calls = {str(call["id"]): str(call["name"]) for call in calls}
-            if made := open_calls.keys() - {call["id"] for call in message.tool_calls}:
-                message = message.model_copy(update={"tool_calls": calls})
-        elif isinstance(message, ToolMessage) and open_calls:
-            answers = message.tool_call_id
-            if answers not in open_calls and (made or not answers):
-                named = (key for key, name in open_calls.items() if name == message.name)
-                answers = next(named, None) or next(iter(open_calls))
-                message = message.model_copy(update={"tool_call_id": answers})
-            open_calls.pop(answers, None)
-        result.append(message)
-    return result
-
-
 def _unwrapped(saved: Any) -> list[dict[str, Any]]:
     """The fields of the message in a value. A whole response of OpenAI's holds several."""
     match saved:
@@ -150,12 +125,8 @@ def _unwrapped(saved: Any) -> list[dict[str, Any]]:
             return [fields]
         case {"object": "response", "output": list(items)}:
             return [fields for item in items for fields in _unwrapped(item)]
-        case {"from": str(speaker), "value": value} | {"from": str(speaker), "text": value} if (
-            "role" not in saved
-        ):
-            return [sharegpt.turn_fields(speaker, value)]
-        case {"role": str(speaker), "content": value} if sharegpt.is_speaker(speaker):
-            return [sharegpt.turn_fields(speaker, value)]
+        case dict() if sharegpt.is_turn(saved):
+            return [sharegpt.turn_fields(saved)]
         case {"type": str(kind)} if item := _response_item(kind, saved):
             return [item]
         case {"parts": _} if not saved.get("role"):
@@ -230,11 +201,12 @@ def _content(fields: dict[str, Any], role: str) -> str | list[Any]:
     content = fields.get("content")
     if content is None and fields.get("parts") is not None:
         return blocks_in_parts(fields["parts"])
-    if fields.keys().isdisjoint(("content", "parts", "tool_calls", "function_call")):
+    is_empty_reply = fields == {"role": "model"}  # Gemini leaves out an empty list.
+    if fields.keys().isdisjoint(_CONTENT_KEYS) and not is_empty_reply:
         raise ValueError(f'it has no "content": it is {described(fields)}')
     if not isinstance(content, list):
         return "" if content is None else as_text(content)
-    if role == "tool" and not all(isinstance(block, str | dict) for block in content):
+    if role == "tool" and not all(map(is_block, content)):
         return to_json(content)
     return blocks_in_content(content)
 
@@ -281,7 +253,7 @@ def _calls(fields: dict[str, Any], content: Any) -> dict[str, Any]:
         [*(parsed(fields.get("tool_calls")) or ()), *(fields.get("invalid_tool_calls") or ())]
         or _blocks(content, "tool_use", "tool_call", "function_call")
         or raw.get("tool_calls")
-        or [*filter(None, [fields.get("function_call")])]
+        or [*filter(None, [fields.get("function_call") or raw.get("function_call")])]
     )
     calls: dict[str, Any] = {"tool_calls": [], "invalid_tool_calls": []}
     for call in saved:
@@ -291,8 +263,9 @@ def _calls(fields: dict[str, Any], content: Any) -> dict[str, Any]:
         args = parsed(first_of(function, "args", "arguments", "input")) or {}
         if call.get("custom"):
             args = {"__arg1": function.get("input")}
-        named = {"name": function.get("name"), "id": first_of(call, "call_id", "id")}
-        if isinstance(args, dict) and not isinstance(named["name"], str):
+        name = first_of(function, "name", "toolName")
+        named = {"name": name, "id": first_of(call, "call_id", "id", "toolCallId")}
+        if isinstance(args, dict) and not isinstance(name, str):
             raise ValueError('a tool call has no "name"')
         if isinstance(args, dict):
             calls["tool_calls"].append({**named, "args": args})

@@ -30,7 +30,8 @@ MAX_BYTES = 512 * 2**20
 
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _JSON_NAME = re.compile(r"(?i)\.(?:json|jsonl|ndjson|traj)(?:\.gz|\.zst)?$")
-_HIDDEN = re.compile(r"(?:^|/)\.[^./]")
+# Claude Code keeps its tools' long outputs beside its logs.
+_PASSED_OVER = re.compile(r"(?:^|/)(?:\.[^./]|tool-results/)")
 _CHATGPT_CONVERSATIONS = re.compile(r"(?:^|/)conversations(?:-\d+)?\.json$")
 # Joining files with `cat` leaves their byte-order marks between the values.
 _VALUE_START = re.compile(r"[^\s\ufeff]")
@@ -130,7 +131,7 @@ def _in_archive(path: str) -> Iterator[JsonFile]:
 
 def _chosen(names: Iterable[str]) -> list[str]:
     """The names to read. The rest of a ChatGPT export is account data and uploaded files."""
-    shown = sorted(name for name in names if not _HIDDEN.search(name))
+    shown = sorted(name for name in names if not _PASSED_OVER.search(name))
     pages = {_folder(name) for name in shown if os.path.basename(name) == "chat.html"}
     exports = tuple(pages & {*map(_folder, filter(_CHATGPT_CONVERSATIONS.search, shown))})
     return [

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from langchain_context_budget.reporting.readers.dialects import has_role
 from langchain_context_budget.reporting.readers.model_calls import TracedCall, stitched
 from langchain_context_budget.reporting.readers.saved import (
     Saved,
@@ -77,12 +78,31 @@ def _call(place: str, record: dict[str, Any], trace: TracedCall | None) -> Trace
 
 
 def _generation(call: TracedCall) -> TracedCall:
-    """Langfuse's LangChain handler lists the bound tools as messages with the role `tool`."""
+    """Undo two habits of Langfuse's handlers for LangChain.
+
+    The bound tools are listed as messages with the role `tool`. And in JavaScript, a result has
+    its tool's name for a role.
+    """
     request = parsed(call.request)
     if not isinstance(request, list):
         return replace(call, request=request)
-    tools = [message["content"] for message in request if _is_definition(message)]
-    return replace(call, request=[m for m in request if not _is_definition(m)], tools=tools)
+    messages, tools, called = [], [], False
+    for message in request:
+        if _is_definition(message):
+            tools.append(message["content"])
+        elif called and not has_role(message):
+            messages.append({**message, "role": "tool", "name": message.get("role")})
+        else:
+            messages.append(message)
+            called = _has_calls(message)
+    return replace(call, request=messages, tools=tools)
+
+
+def _has_calls(message: Any) -> bool:
+    match message:
+        case {"tool_calls": [_, *_]} | {"additional_kwargs": {"tool_calls": [_, *_]}}:
+            return True
+    return False
 
 
 def _is_definition(message: Any) -> bool:

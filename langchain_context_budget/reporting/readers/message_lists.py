@@ -24,6 +24,7 @@ _OTHER_LISTS = (
 )
 """Keys that may mean something else, so they are tried last."""
 
+_AS_TEXT = ("messages", "conversations")
 _ENVELOPES = ("values", "channel_values", "request", "body")
 _NAMES = ("id", "name", "title", "thread_id", "instance_id")
 _SYSTEM = ("system", "instructions", "systemInstruction", "system_instruction")
@@ -79,4 +80,6 @@ def tools_in(value: Any) -> list[dict[str, Any]]:
 
 
 def _list_in(fields: Mapping[str, Any], keys: Sequence[str]) -> list[Any] | None:
-    return next((fields[key] for key in keys if isinstance(fields.get(key), list)), None)
+    """The first of these fields that is a list. Data sets save theirs as JSON text."""
+    values = (parsed(fields.get(key)) if key in _AS_TEXT else fields.get(key) for key in keys)
+    return next((value for value in values if isinstance(value, list)), None)

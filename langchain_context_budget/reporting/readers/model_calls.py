@@ -200,10 +200,14 @@ def _reply(place: str, saved: Any) -> list[BaseMessage]:
             return []
         case {"generations": [[first, *_], *_] | [first, *_]}:
             return _reply(place, first.get("message") or first.get("text"))
-        case _ if not isinstance(value, list) and has_role(value):
+        case _ if has_role(value):
             return messages_of([Saved(place, value)])
         case [first, *_] | {"messages": [first, *_]} if has_role(first):
             return messages_of(numbered(place, "message", opened(value)[1] or ()))
+        case [{"toolName": _}, *_]:
+            return _reply(place, {"tool_calls": value})
+        case {"output": [first, *_] as items} if has_role(first):
+            return _reply(place, items)
         case {"content": _} | {"tool_calls": _} if value.keys() <= {"content", "tool_calls"}:
             return messages_of([Saved(place, {"role": "assistant", **value})])
         case {"output": inner} if len(value) == 1 or "usage" in value:

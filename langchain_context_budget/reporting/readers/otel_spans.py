@@ -1,9 +1,11 @@
 """Read OpenTelemetry spans, as OTLP, the Python SDK, Jaeger and Phoenix write them in JSON.
 
-Three conventions put messages in a span: OpenTelemetry's own (`gen_ai.input.messages`),
-OpenInference's (`llm.input_messages`) and OpenLLMetry's (`gen_ai.prompt`).
+Several conventions put messages in a span: OpenTelemetry's own (`gen_ai.input.messages`, and
+before that an event for each message), OpenInference's (`llm.input_messages`), OpenLLMetry's
+(`gen_ai.prompt`) and Vercel's (`ai.prompt.messages`).
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -20,8 +22,8 @@ from langchain_context_budget.reporting.readers.saved import (
 )
 
 _MISSING = (
-    "it holds OpenTelemetry spans, but none has gen_ai.input.messages, llm.input_messages or "
-    "gen_ai.prompt; turn on the capture of message content"
+    "it holds OpenTelemetry spans, but none has messages, such as in gen_ai.input.messages; "
+    "turn on the capture of message content"
 )
 _BATCHES = ("resourceSpans", "resource_spans", "resourceLogs", "batches")
 _GROUPS = (
@@ -30,8 +32,20 @@ _GROUPS = (
     *("spans", "logRecords"),
 )
 _SPAN_IDS = ("spanId", "span_id", "spanID", "context.span_id")
-_STARTS = ("startTimeUnixNano", "start_time_unix_nano", "timeUnixNano", "start_time", "startTime")
+_TRACE_IDS = ("traceId", "trace_id", "traceID", "context.trace_id")
+_STARTS = (
+    *("startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime"),
+    *("timeUnixNano", "timestamp"),
+)
 _AGENT_WORK = ("invoke_agent", "invoke_workflow", "create_agent", "execute_tool")
+_BLOCKS = (
+    *("text", "image", "image_url", "document", "thinking", "tool_use", "tool_result"),
+    *("reasoningContent", "guardContent", "toolUse", "toolResult"),
+)
+_MESSAGE_EVENT = re.compile(r"gen_ai\.(?:(\w+)\.message|choice)")
+
+type _Exchanged = tuple[Any, Any, Any]
+"""A call's request, response and tools."""
 
 
 def is_record(value: dict[str, Any]) -> bool:
@@ -55,71 +69,140 @@ def read(records: Sequence[Saved]) -> Iterator[Transcript]:
 
 
 def _calls(records: Sequence[Saved]) -> Iterator[TracedCall]:
+    """A call for each span. Log records of one message each are the events of their span."""
+    logged: dict[str, Saved] = {}
+    for place, record in _ungrouped(records):
+        with reading(place):
+            if _MESSAGE_EVENT.fullmatch(_event_name(record)):
+                key = str(first_of(record, *_SPAN_IDS))
+                span = logged.setdefault(key, Saved(place, {**record, "events": []}))
+                span.value["events"].append(record)
+            else:
+                yield _call(place, record)
+    for place, record in logged.values():
+        with reading(place):
+            yield _call(place, record)
+
+
+def _ungrouped(records: Sequence[Saved]) -> Iterator[Saved]:
     for place, record in records:
         with reading(place):
             if not isinstance(record, dict) or "messages" in record or "role" in record:
                 raise ValueError(f"it is {described(record)}, not a span")
             if group := next((key for key in _GROUPS if key in record), None):
-                yield from _calls(numbered(place, group, record[group] or ()))
+                yield from _ungrouped(numbered(place, group, record[group] or ()))
             else:
-                yield _call(place, record)
+                yield Saved(place, record)
 
 
 def _call(place: str, span: dict[str, Any]) -> TracedCall:
     attributes = _attributes(_get(span, "attributes") or span.get("tags"))
-    for event in parsed(span.get("events")) or ():
+    events = parsed(span.get("events")) or ()
+    for event in events:
         attributes = _attributes(event.get("attributes")) | attributes
     gen_ai, llm = _get(attributes, "gen_ai"), _get(attributes, "llm")
-    if request := _get(gen_ai, "input.messages"):
-        response, tools = _get(gen_ai, "output.messages"), _get(gen_ai, "tool.definitions")
-        if isinstance(choices := parsed(response), list):
-            response = choices[:1]
-        if (system := parsed(_get(gen_ai, "system_instructions"))) and _items(request):
-            request = [{"role": "system", "parts": system}, *_items(request)]
-    elif listed := _items(_get(llm, "input_messages")):
-        request = [*map(_openinference, listed)]
-        response = [*map(_openinference, _items(_get(llm, "output_messages")))]
-        tools = [_get(tool, "tool.json_schema") for tool in _items(_get(llm, "tools"))]
-    else:
-        request, response = (_openllmetry(_get(gen_ai, key)) for key in ("prompt", "completion"))
-        functions = _items(_get(llm, "request.functions"))
-        tools = [{key: parsed(value) for key, value in tool.items()} for tool in functions]
+    request, response, tools = (
+        _opentelemetry(gen_ai)
+        or _openinference(llm)
+        or _vercel(_get(attributes, "ai"))
+        or _openllmetry(gen_ai, llm)
+        or _from_events(events)
+    )
     return TracedCall(
         place,
         request,
         response,
         started=first_of(span, *_STARTS),
-        trace=first_of(span, "traceId", "trace_id", "traceID") or _get(span, "context.trace_id"),
+        trace=first_of(span, *_TRACE_IDS) or _get(span, "context.trace_id"),
         session=_get(gen_ai, "conversation.id") or _get(attributes, "session.id"),
         tools=tools,
         outer=_get(gen_ai, "operation.name") in _AGENT_WORK
-        or _get(attributes, "openinference.span.kind") in ("CHAIN", "AGENT"),
+        or _get(attributes, "openinference.span.kind") in ("CHAIN", "AGENT")
+        or _get(attributes, "langsmith.span.kind") not in (None, "llm", "LLM"),
     )
 
 
-def _openinference(item: Any) -> dict[str, Any]:
-    message = _get(item, "message")
-    parts = (_get(part, "message_content") for part in _items(_get(message, "contents")))
-    blocks = [
-        {"type": "image", "url": url}
-        if (url := _get(part, "image.image.url") or _get(part, "image.url"))
-        else {"type": "reasoning", "reasoning": _get(part, "text") or ""}
-        if _get(part, "type") == "reasoning"
-        else {"type": "text", "text": _get(part, "text") or ""}
-        for part in parts
-    ]
-    calls = [_get(call, "tool_call") for call in _items(_get(message, "tool_calls"))]
-    return _message(message, _get(message, "content") or blocks, calls)
+def _opentelemetry(gen_ai: Any) -> _Exchanged | None:
+    if not (request := _get(gen_ai, "input.messages")):
+        return None
+    response = _get(gen_ai, "output.messages")
+    if isinstance(choices := parsed(response), list):
+        response = choices[:1]
+    if (system := parsed(_get(gen_ai, "system_instructions"))) and _items(request):
+        request = [{"role": "system", "parts": system}, *_items(request)]
+    return request, response, _get(gen_ai, "tool.definitions")
 
 
-def _openllmetry(value: Any) -> Any:
-    """Messages that are flattened into numbered attributes. Some libraries write them as JSON."""
-    if not isinstance(value, dict):
-        return value
-    return [_message(m, m.get("content"), _items(_get(m, "tool_calls"))) for m in _items(value)]
+def _openinference(llm: Any) -> _Exchanged | None:
+    def message(item: Any) -> dict[str, Any]:
+        fields = _get(item, "message")
+        parts = (_get(part, "message_content") for part in _items(_get(fields, "contents")))
+        calls = [_get(call, "tool_call") for call in _items(_get(fields, "tool_calls"))]
+        return _message(fields, _get(fields, "content") or [*map(block, parts)], calls)
+
+    def block(part: Any) -> dict[str, Any]:
+        if url := _get(part, "image.image.url") or _get(part, "image.url"):
+            return {"type": "image", "url": url}
+        kind = "reasoning" if _get(part, "type") == "reasoning" else "text"
+        return {"type": kind, kind: _get(part, "text") or ""}
+
+    if not (request := [*map(message, _items(_get(llm, "input_messages")))]):
+        return None
+    tools = [_get(tool, "tool.json_schema") for tool in _items(_get(llm, "tools"))]
+    return request, [*map(message, _items(_get(llm, "output_messages")))], tools
+
+
+def _vercel(ai: Any) -> _Exchanged | None:
+    if not (request := _get(ai, "prompt.messages")):
+        return None
+    response = {"content": _get(ai, "response.text"), "tool_calls": _get(ai, "response.toolCalls")}
+    return request, response if any(response.values()) else None, _get(ai, "prompt.tools")
+
+
+def _openllmetry(gen_ai: Any, llm: Any) -> _Exchanged | None:
+    def messages(value: Any) -> Any:
+        if not isinstance(value, dict):  # Some libraries write them all as one JSON text.
+            return value
+        return [_message(m, m.get("content"), _items(_get(m, "tool_calls"))) for m in _items(value)]
+
+    if not (request := _get(gen_ai, "prompt")) or _get(llm, "request.type") == "embedding":
+        return None
+    functions = _items(_get(llm, "request.functions"))
+    tools = [{key: parsed(value) for key, value in tool.items()} for tool in functions]
+    return messages(request), messages(_get(gen_ai, "completion")), tools
+
+
+def _from_events(events: Sequence[dict[str, Any]]) -> _Exchanged:
+    """The messages of events such as `gen_ai.user.message`, and the first `gen_ai.choice`."""
+    request, choices = [], []
+    for event in events:
+        if not (named := _MESSAGE_EVENT.fullmatch(_event_name(event))):
+            continue
+        body = parsed(_plain(event.get("body"))) or _attributes(event.get("attributes"))
+        if named[1]:
+            request.append(_in_event(named[1], body))
+        else:
+            choices.append(_in_event("assistant", body.get("message")))
+    captured = any(message["content"] for message in request)
+    return request if captured else None, choices[:1], None
+
+
+def _event_name(event: dict[str, Any]) -> str:
+    name = first_of(event, "event_name", "eventName", "name")
+    return str(name or _attributes(event.get("attributes")).get("event.name"))
+
+
+def _in_event(role: str, body: Any) -> dict[str, Any]:
+    fields = body if isinstance(body, dict) else {"content": body}
+    speaker = {"role": role, "tool_call_id": fields.get("id")}
+    return _message(speaker, fields.get("content"), _items(fields.get("tool_calls")))
 
 
 def _message(fields: dict[str, Any], content: Any, calls: Sequence[Any]) -> dict[str, Any]:
+    """A chat message. An attribute holds no objects, so content of several blocks is JSON text."""
+    match parsed(content):
+        case [dict(first), *_] as blocks if _is_block(first):
+            content = blocks
     return {
         "role": fields.get("role") or "assistant",
         "content": content or "",
@@ -127,6 +210,10 @@ def _message(fields: dict[str, Any], content: Any, calls: Sequence[Any]) -> dict
         "tool_call_id": fields.get("tool_call_id"),
         "tool_calls": [{"id": c.get("id"), "function": _get(c, "function") or c} for c in calls],
     }
+
+
+def _is_block(item: dict[str, Any]) -> bool:
+    return item.get("type") in _BLOCKS or (len(item) == 1 and next(iter(item)) in _BLOCKS)
 
 
 def _attributes(saved: Any) -> dict[str, Any]:
@@ -142,7 +229,9 @@ def _plain(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     kind = next(iter(value), "")
-    inner: Any = value.get(kind)
+    if not kind.endswith(("Value", "_value")):
+        return value or None
+    inner = value[kind]
     if kind.startswith("array"):
         return [*map(_plain, inner.get("values", ()))]
     if kind.startswith("kvlist"):
@@ -171,4 +260,9 @@ def _items(value: Any) -> list[Any]:
         number, _, name = key.partition(".")
         if number.isdecimal():
             items[int(number)] |= {name: item} if name else item
-    return [items[number] for number in sorted(items)]
+    if (lost := next((n for n in range(len(items)) if n not in items), None)) is not None:
+        raise ValueError(
+            f"a list in its attributes lacks item {lost} of {max(items) + 1}; a span keeps 128 "
+            "attributes unless OTEL_ATTRIBUTE_COUNT_LIMIT is raised"
+        )
+    return [items[number] for number in range(len(items))]

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.reporting.readers.samples import (
     CHAT,
     CLAUDE_CODE,
@@ -5,6 +7,7 @@ from tests.reporting.readers.samples import (
     ITEMS,
     PROMPT,
     TOLD,
+    TOOL,
     item,
     linked,
     reply,
@@ -19,6 +22,15 @@ from tests.reporting.readers.saving import only, read, told
 
 OPENING = [user("Plan a trip."), reply("a", "Where to?")]
 OPENED = ["human: Plan a trip.", "ai: Where to?"]
+
+
+def header(name, **fields):
+    return {**HEADER, "payload": {**HEADER["payload"], "id": name, **fields}}
+
+
+def attached(kind, rendered=None, **fields):
+    line = {"type": "attachment", "attachment": {"type": kind, **fields}}
+    return {**line, "rendered": [{"content": rendered}]} if rendered else line
 
 
 def test_a_rewind_in_claude_code_drops_the_abandoned_branch():
@@ -85,6 +97,50 @@ def test_injected_text_joins_the_message_that_caused_it():
     ]
 
 
+def test_attachments_count_unless_a_compaction_only_put_them_back():
+    chart = attached("file", content={"type": "text", "file": {"content": " Rocks."}})
+    lines = linked(
+        OPENING[0],
+        chart,
+        attached("date", " It is May."),
+        attached("hook_success", stdout="Unseen."),
+        OPENING[1],
+        user("So far: a trip.", isCompactSummary=True),
+        chart,
+        user("Oban."),
+        attached("date", " It is June."),
+    )
+    assert only(lines) == [
+        "human: Plan a trip. Rocks. It is May.",
+        OPENED[1],
+        "human: Oban. It is June.",
+    ]
+
+
+def test_a_snapshot_gives_the_system_prompt_and_the_tools():
+    tools = [{"name": "tide", "schema": TOOL}]
+    first = attached("prompt_snapshot", systemPrompt=["Be brief."], tools=tools)
+    last = attached("prompt_snapshot", systemPrompt=[PROMPT])
+    [transcript] = read(linked(OPENING[0], first, OPENING[1], last))
+    assert (told(transcript), transcript.tools) == ([TOLD[0], *OPENED], [TOOL])
+
+
+def test_the_report_of_a_background_task_is_not_the_users():
+    report = "<task-notification>Done.</task-notification>"
+    lines = linked(*OPENING, user(report), attached("queued_command", prompt=report))
+    names = [message.name for message in read(lines)[0].messages]
+    assert names == [None, None, "task-notification", "task-notification"]
+
+
+def test_ids_that_a_proxy_uses_again_lose_no_message():
+    def asked(time):
+        lines = [user("Oban?"), use("Oban"), result("Oban")]
+        return [{**line, "timestamp": time} for line in lines]
+
+    once = ["human: Oban?", "ai: tide(Oban)", "tide(Oban): 06:00"]
+    assert only(linked(*asked("08:00"), *asked("09:00"))) == once * 2
+
+
 def test_images_and_failures_of_tools_are_kept():
     image = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
     failed = {"type": "tool_result", "tool_use_id": "Oban", "content": [image], "is_error": True}
@@ -135,7 +191,34 @@ def test_the_other_tools_of_codex_are_calls_too():
 
 
 def test_rollouts_that_were_joined_stay_apart():
-    assert [*map(told, read([HEADER, HEADER, *map(item, ITEMS)] * 2))] == [TOLD, TOLD]
+    lines = [header("fork"), HEADER, *map(item, ITEMS), header("other"), *map(item, ITEMS)]
+    assert [*map(told, read(lines))] == [TOLD, TOLD]
+
+
+def test_a_header_that_codex_wrote_again_starts_nothing():
+    assert only([HEADER, *map(item, ITEMS[:7]), HEADER, *map(item, ITEMS[7:])]) == TOLD
+
+
+def test_a_rollout_whose_start_is_in_another_file_says_so():
+    lines = [header("s", history_base={"thread_id": "first"}), *map(item, ITEMS[7:])]
+    with pytest.warns(UserWarning, match="earlier turns are in the rollout of 'first'"):
+        assert only(lines) == [TOLD[0], *TOLD[6:]]
+
+
+def test_what_other_agents_tell_codex_can_be_shed_and_is_not_the_users():
+    report = "<subagent_notification>The tide is out.</subagent_notification>"
+    letter = {"type": "inter_agent_communication", "payload": {"content": "Wait."}}
+    [transcript] = read([*map(item, [*ITEMS, spoken("user", report)]), letter])
+    assert [(m.type, m.name, m.text) for m in transcript.messages[-2:]] == [
+        ("human", "subagent_notification", report),
+        ("human", "agent", "Wait."),
+    ]
+
+
+def test_a_notice_of_codex_does_not_part_a_call_from_its_result():
+    notice = spoken("developer", "Approved.")
+    lines = [HEADER, *map(item, [*ITEMS[:4], notice, *ITEMS[4:]])]
+    assert only(lines) == [*TOLD[:5], "system: Approved.", *TOLD[5:]]
 
 
 def test_a_demonstration_of_swe_agent_is_not_the_task():

@@ -45,6 +45,19 @@ def test_the_thoughts_of_chatgpt_are_the_reasoning_of_the_next_reply():
     ]
 
 
+def test_the_thinking_that_chatgpt_once_saved_as_a_tools_is_no_call():
+    thinking = node("tool", "Hm.", name="a8km123", metadata={"finished_text": "Thought for 2s"})
+    [transcript] = read(tree(node("user", "When?"), thinking, node("assistant", "At 6.")))
+    assert told(transcript) == ["human: When?", "ai: At 6."]
+    assert transcript.messages[1].content[0] == {"type": "reasoning", "reasoning": "Hm."}
+
+
+def test_the_memory_that_chatgpt_repeats_counts_once():
+    memory = {"content_type": "model_editable_context", "model_set_context": "Sails."}
+    turn = [node("user", "When?"), node("assistant", memory), node("assistant", "At 6.")]
+    assert only(tree(*turn, *turn)).count("system: Sails.") == 1
+
+
 def test_chatgpt_keeps_speech_images_and_uploads():
     parts = [
         {"content_type": "image_asset_pointer", "asset_pointer": "sediment://chart"},
@@ -124,6 +137,7 @@ def test_a_folder_gives_the_conversations_of_all_its_files(pack):
         "a/d.traj.gz": gzip.compress(data),
         "notes.md": b"# Notes",
         ".cache/e.json": b"{",
+        "session/tool-results/f.json": b"{",
     }
     found = read_transcripts(pack(files))
     assert [one.name for one in found] == ["a/c.jsonl.zst", "a/d.traj.gz", "b.JSON"]
@@ -151,6 +165,7 @@ def test_other_data_in_a_folder_is_left_out_by_name(pack):
     ("files", "cause"),
     [
         ({"a.json": CHAT, "b.json": b"["}, "b.json: line 1: not JSON"),
+        ({"a.json": b"{", "b.json": b"["}, "a.json: line 1: not JSON.*b.json: line 1: not JSON"),
         ({"a.json": CHAT, "b.json": [*CHAT, {}]}, "b.json: line 1, message 9: it has no"),
         ({"a.json": CHAT, "b.json": [CHAT, {"score": 1}]}, "b.json: line 1, item 2"),
         ({"a.json.zst": zstd.compress(b"[]")[:-2]}, "zstd data is damaged"),
