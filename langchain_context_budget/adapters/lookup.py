@@ -8,6 +8,7 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
+from langchain_context_budget.adapters.recallable import account_of
 from langchain_context_budget.compaction.draft import Request
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.compaction.view import View, in_force, stable_prefix
@@ -20,7 +21,13 @@ def remember(request: Request, record: Compaction) -> Flow[None]:
     """Keep a record for later calls that extend this request's history."""
     pairs = zip(request.history.chains, request.history.messages, strict=True)
     sources = {chain: _sources(m) for chain, m in pairs if vars(m).get("artifact") is not None}
-    yield from request.storage.put("records", _key(record), {**record, "sources": sources})
+    entry = {**record, "sources": sources}
+    previous: Any = yield from look_up(request, View.of(record).size)
+    if previous and previous["id"] == record["id"]:
+        entry = {**previous, **entry}
+    elif previous:
+        entry["earlier"] = account_of(previous, request.history)
+    yield from request.storage.put("records", _key(record), entry)
 
 
 def look_up(request: Request, size: int) -> Flow[Compaction | None]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from langchain_core.messages import BaseMessage
 
+from langchain_context_budget.adapters.recallable import refs_shed
 from langchain_context_budget.compaction.draft import Request
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.flow import Flow
@@ -25,20 +26,16 @@ def save_for_recall(
         return
     lacking: set[str] = set()
     if channels := channels_of(request.config):
+        history = request.history
         saved = (
-            ref for earlier in request.records if earlier.get("saved") for ref in _refs(earlier)
+            ref for old in request.records if old.get("saved") for ref in refs_shed(old, history)
         )
-        lacking = {*_refs(record)} - {*map(ref_of, _messages_in(channels)), *saved}
+        lacking = {*refs_shed(record, history)} - {*map(ref_of, _messages_in(channels)), *saved}
     shed = [m for m in touched if "role" not in marks_of(m) and (lacking or documents_in(m))]
     given = yield from request.given(shed)
     if kept := [m for m in given if documents_in(m) or (m.content and ref_of(m) in lacking)]:
         record["saved"] = True
         yield from originals.save(request.storage, record, kept)
-
-
-def _refs(record: Compaction) -> Iterator[str]:
-    for step in record["steps"]:
-        yield from step.get("refs", step["ids"]) if step["step"] != "reasoning" else ()
 
 
 def _messages_in(channels: Channels) -> Iterator[BaseMessage]:

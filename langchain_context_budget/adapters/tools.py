@@ -10,6 +10,7 @@ from langgraph.prebuilt import InjectedState
 from pydantic import BeforeValidator
 
 from langchain_context_budget.adapters.listeners import current_runtime
+from langchain_context_budget.adapters.recallable import refs_shed
 from langchain_context_budget.compaction.earlier import Earlier, Said, hidden_notes
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.compaction.toolset import RECALL_DESCRIPTION
@@ -102,7 +103,7 @@ def _recall(
         *(Said(*pair, found) for pair, found in zip(leading, sources_of(leading), strict=True)),
         *earlier.said,
     ]
-    refs = _refs_shed(records, said) | earlier.saved
+    refs = {ref for record in records for ref in refs_shed(record, history)} | earlier.saved
     shed = [one for one in said if one.ref in refs and "ref" not in marks_of(one.message)]
     missing = "" if earlier.complete else _INCOMPLETE
     if ref and (page := _page(ref, shed, tokens, count)):
@@ -114,14 +115,6 @@ def _recall(
     return (
         _answer(storage.thread, query, sources, tokens, count) or "Nothing that was cut matches."
     ) + missing
-
-
-def _refs_shed(records: Sequence[Compaction], said: Sequence[Said]) -> set[str]:
-    """What the records say was shed. A message that was sent otherwise has another ref."""
-    steps = [(r["format"], s) for r in records for s in r["steps"] if s["step"] != "reasoning"]
-    refs = {ref for _, step in steps for ref in step.get("refs", step["ids"])}
-    ids = {id for format, step in steps if format == 1 for id in step["ids"]}  # It has no refs.
-    return refs | {one.ref for one in said if one.message.id in ids}
 
 
 def _digest_in(history: History, records: Sequence[Compaction]) -> Digest:

@@ -1,7 +1,7 @@
 """Gather a thread's earlier conversation for recall, from its transcript and from storage."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -95,12 +95,7 @@ class Earlier:
             *(record["id"] for record in rewrites),
             *originals.saved_in(compress(history.messages, history.column(marks_of))),
         ]
-        # Beside a transcript that is kept, only what it may not hold is saved.
-        others = [
-            r["id"]
-            for r in records
-            if r["view"] and (r.get("saved") or any("documents" in s for s in r["steps"]))
-        ]
+        others = [id for record in records for id in saved_beside(record)]
         found = yield from _saved(storage, [*dict.fromkeys([*needed, *others])], records, history)
         if not found:
             return cls(present, _Folded([], [], {}), [], not needed)
@@ -135,6 +130,13 @@ class Earlier:
     def sources(self) -> list[Source]:
         """All that can be recalled of it."""
         return [*_sources(self.before), *self.folded.sources, *_sources(self.after)]
+
+
+def saved_beside(record: Mapping[str, Any]) -> list[str]:
+    """The compactions, up to this one, that saved messages which a kept transcript may lack."""
+    saves = record.get("saved") or any("documents" in step for step in record["steps"])
+    own = [record["id"]] if saves and record["view"] else []
+    return [*record.get("earlier", {}).get("saved", ()), *own]
 
 
 def hidden_notes(
