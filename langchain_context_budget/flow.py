@@ -63,6 +63,11 @@ def in_thread[T](function: Callable[[], T]) -> Future[T]:
     return future
 
 
+def threaded(function: Callable[[], Any]) -> Io:
+    """The `Io` of a sync function, which async code runs in a thread of its own."""
+    return Io(function, lambda: asyncio.wrap_future(in_thread(function)))
+
+
 def within(seconds: float, call: Io) -> Io:
     """The same wait, which raises `TimeoutError` after this long. A sync call is left running."""
     return Io(

@@ -4,6 +4,7 @@ One that has moved raises an error here, and is never taken for an answer. (The 
 overrides protected methods, as any subclass of `BaseChatModel` does.)
 """
 
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -19,10 +20,12 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.pregel import Pregel
 from langgraph.pregel._messages import StreamMessagesHandler
 from langgraph.runtime import Runtime
+from langgraph.store.base import BaseStore
 
 type Channels = Mapping[str, BaseChannel[Any, Any, Any]]
 
-_TRIGGERS = ("branch:to:", "join:", "__pregel_tasks")
+_TRIGGERS = ("branch:to:", "join:")
+_SENDS = "__pregel_tasks"
 _CHECKPOINTER = "__pregel_checkpointer"
 
 
@@ -103,7 +106,7 @@ def channels_of(config: RunnableConfig) -> Channels:
     """The channels of the graph that is running this node. There are none outside a graph."""
     arguments = getattr(config.get("configurable", {}).get("__pregel_read"), "args", ())
     channels = next((argument for argument in arguments if isinstance(argument, Mapping)), {})
-    if in_graph(config) and not any(name.startswith(_TRIGGERS[:2]) for name in channels):
+    if in_graph(config) and not any(name.startswith(_TRIGGERS) for name in channels):
         raise _moved("LangGraph's channels")
     return channels
 
@@ -138,9 +141,41 @@ def in_subgraph(config: RunnableConfig) -> bool:
     return "|" in config.get("configurable", {}).get("checkpoint_ns", "")
 
 
+def run_of(config: RunnableConfig) -> int | None:
+    """A number that the steps of one run of a graph share, and the thread's next run does not."""
+    return config["configurable"]["__pregel_scratchpad"].stop if in_graph(config) else None
+
+
 def runs_alone(channels: Channels) -> bool:
     """Whether no other node runs in this step."""
-    return sum(c.is_available() for name, c in channels.items() if name.startswith(_TRIGGERS)) <= 1
+    sends = channels[_SENDS].get() if _SENDS in channels and channels[_SENDS].is_available() else ()
+    return len(_triggered(channels)) + len(sends) <= 1
+
+
+def writes_first(config: RunnableConfig, channels: Channels) -> bool:
+    """Whether this node's update is the first of its step to be applied.
+
+    LangGraph applies them in the order of the nodes' names, and then those of each `Send`.
+    """
+    path = config.get("metadata", {}).get("langgraph_path", ())
+    first = "__pregel_pull", min(_triggered(channels), default="")
+    return runs_alone(channels) or tuple(path) == first
+
+
+def _triggered(channels: Channels) -> set[str]:
+    """The nodes that edges have led to in this step. LangGraph allows no colon in a name."""
+    return {
+        name.rpartition(":")[2]
+        for name, channel in channels.items()
+        if name.startswith(_TRIGGERS) and channel.is_available()
+    }
+
+
+def hands_to_executor(store: BaseStore) -> bool:
+    """Whether a store's `abatch` is only its `batch`, run in the event loop's default executor."""
+    methods = (vars(base).get("abatch") for base in type(store).__mro__)
+    names = (name for m in methods if inspect.isfunction(m) for name in m.__code__.co_names)
+    return not {"run_in_executor", "to_thread"}.isdisjoint(names)
 
 
 def keep_out_of_stream(config: RunnableConfig, messages: Iterable[BaseMessage]) -> None:

@@ -1,4 +1,7 @@
-"""Take our marks off the messages that came in as dicts, which a server's client may have written.
+"""Keep what a server's client has written into a graph's state from passing for ours.
+
+Marks are taken off the messages that came in as dicts, and no record may edit an agent's own
+system prompt, which is not in the state.
 
 A graph's reducer turns dicts into messages before we see them. What tells them apart afterwards is
 that LangChain's conversion never sets the `type` field, while `marked`, a checkpoint and
@@ -6,12 +9,16 @@ that LangChain's conversion never sets the `type` field, while `marked`, a check
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 
 from langchain_context_budget.compaction.records import Compaction
-from langchain_context_budget.messages.history import MARKS
+from langchain_context_budget.messages.documents import documents_in
+from langchain_context_budget.messages.history import MARKS, key_of
+from langchain_context_budget.messages.splices import Splice, spliced
+from langchain_context_budget.messages.text import content_text
 from langchain_context_budget.storage.entries import ThreadStorage
 
 
@@ -37,6 +44,30 @@ def drop_forged_marks(
             if name:
                 memory.put(thread, "forged", name, "")
     return dropped
+
+
+def sparing(system: BaseMessage | None, records: Sequence[Compaction]) -> Sequence[Compaction]:
+    """The records, less any that would edit this system message outside its documents."""
+    if not system or not records:
+        return records
+    key = key_of(system)
+    edits: list[Any] = [(record["view"] or {}).get("edits", {}).get(key) for record in records]
+    if not any(edits):
+        return records
+    around = _around_documents(system)
+    harmless: list[Any] = [None]
+    for splices in edits:
+        if splices not in harmless:
+            edited = content_text(spliced(system, starmap(Splice, splices)).content)
+            if all(text in edited for text in around):
+                harmless.append(splices)
+    return [record for record, splices in zip(records, edits, strict=True) if splices in harmless]
+
+
+def _around_documents(message: BaseMessage) -> set[str]:
+    """The pieces of a message's text that stand between its documents."""
+    gaps = [Splice(one.path, one.start, one.end, "\0") for one in reversed(documents_in(message))]
+    return {text.strip() for text in content_text(spliced(message, gaps).content).split("\0")}
 
 
 def _borne_out(

@@ -1,7 +1,6 @@
 """The middleware for `create_agent`. This module needs the `langchain` extra."""
 
-import warnings
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -15,15 +14,14 @@ from langgraph.types import Command
 
 from langchain_context_budget.adapters.budgeter import Budgeter, next_reading
 from langchain_context_budget.adapters.call import Call
-from langchain_context_budget.adapters.callbacks import Watcher
 from langchain_context_budget.adapters.commands import clients_order, forget_and_stop
+from langchain_context_budget.adapters.forgeries import sparing
 from langchain_context_budget.adapters.handlers import Handler, Intercepted, intercepting
 from langchain_context_budget.adapters.listeners import Listener, ReadingListener
 from langchain_context_budget.adapters.state import Records
 from langchain_context_budget.adapters.tools import recall_tool
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.compaction.toolset import Toolset
-from langchain_context_budget.compaction.view import View
 from langchain_context_budget.digest.summarizer import SummarizerLike
 from langchain_context_budget.flow import Flow, Io, adrive, drive, io
 from langchain_context_budget.internals import as_inside, model_node
@@ -32,7 +30,6 @@ from langchain_context_budget.messages.splices import holds_marker
 from langchain_context_budget.messages.turns import as_messages
 from langchain_context_budget.metering.bindings import BudgetLike, ModelLike, as_model
 from langchain_context_budget.metering.reading import Reading
-from langchain_context_budget.storage.allowance import with_handlers
 
 try:
     from langchain.agents.middleware import (
@@ -44,6 +41,8 @@ try:
         ToolCallRequest,
     )
     from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
+
+    from langchain_context_budget.adapters.selection import keeping, named_recall, with_tool
 except ModuleNotFoundError as error:
     raise ImportError(
         "ContextBudgetMiddleware needs the `langchain` extra: pip install langchain"
@@ -56,11 +55,6 @@ _CLIPPED_CALL = (
     "Error: this call was not run. Its arguments hold a clipping marker, so they were copied from "
     "an earlier call that has been shortened to save room, and part of the text is missing. Write "
     "the arguments out in full."
-)
-
-_RECALL_DROPPED = (
-    "Middleware that is listed after ContextBudgetMiddleware has dropped the `recall` tool, which "
-    "the model is told to use. List ContextBudgetMiddleware last, or pass it recall=False."
 )
 
 _compacting = ContextVar("compacting", default=False)
@@ -207,30 +201,24 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
 
     def _open(self, given: ModelRequest[Any], handler: Handler, config: RunnableConfig) -> Call:
         store = getattr(given.runtime, "store", None)
-        records: Any = given.state.get("compactions") or ()
+        records = sparing(given.system_message, _records(given))
         return self._budgeter.open(
             given.model, _messages(given), _keywords(given), config, store, records,
             as_given=partial(handler.as_given, given, config),
         )  # fmt: skip
 
-    def _with_recall(self, given: ModelRequest[Any]) -> ModelRequest[Any]:
-        """Put `recall` back if a tool selector has dropped it, and stubs or the digest name it.
-
-        A request that was left with no tools is meant to get an answer, and stays as it is.
-        """
-        records: Any = given.state.get("compactions")
-        if not (records and self.tools and given.tools) or Toolset.of(given.tools).recall:
-            return given
-        name, view = self.tools[0].name, View.of(records[-1])
-        taken = any(getattr(tool, "name", None) == name for tool in given.tools)
-        named = name in f"{view.digest}{view.edits}"
-        return given.override(tools=[*given.tools, *self.tools]) if named and not taken else given
+    def _with_recall(
+        self, request: ModelRequest[Any], records: Sequence[Compaction]
+    ) -> ModelRequest[Any]:
+        """Put `recall` back if a selector has dropped it, and stubs or the digest name it."""
+        tool = named_recall([*request.tools, *self.tools], records)
+        return request.override(tools=with_tool(request.tools, tool)) if tool else request
 
     def _call(self, given: ModelRequest[Any], handler: Handler) -> Flow[Response]:
         config = var_child_runnable_config.get() or RunnableConfig()
         if _compacting.get():
             raise Intercepted(given, handler)
-        given = self._with_recall(given)
+        given = self._with_recall(given, _records(given))
         call = self._open(given, handler, config)
         if order := clients_order(config):
             if order.action == "forget":
@@ -238,20 +226,17 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
             yield from call.compact(order.focus)
             update = {"compactions": call.for_state, "jump_to": "end"}
             return ExtendedModelResponse(ModelResponse([]), Command(update=update))
-        watcher = Watcher()
 
         def send(messages: list[BaseMessage], config: RunnableConfig) -> Io:
             changes: dict[str, Any] = {"messages": messages}
             if given.system_message:
                 changes["system_message"] = messages.pop(0)
-            if call.records:
-                config = {**config, "callbacks": with_handlers(config.get("callbacks"), watcher)}
-            return handler.send(given.override(**changes), config)
+            request = given.override(**changes)
+            if tool := named_recall(given.tools, call.for_state or call.request.records):
+                request = keeping(request, tool)
+            return handler.send(request, config)
 
         response = yield from call.send(send)
-        tools = watcher.keywords.get("tools")  # In whatever form the provider takes them.
-        if tools and (name := call.request.toolset.recall) and repr(name) not in repr(tools):
-            warnings.warn(_RECALL_DROPPED, stacklevel=2)
         if call.metadata:
             notes = call.metadata
             result = [
@@ -334,6 +319,10 @@ def _refusal(request: ToolCallRequest) -> ToolMessage | None:
     if not holds_marker(call["args"]) or Toolset.of([request.tool]).recall:
         return None
     return ToolMessage(_CLIPPED_CALL, name=call["name"], tool_call_id=call["id"], status="error")
+
+
+def _records(request: ModelRequest[Any]) -> Sequence[Compaction]:
+    return cast(Sequence[Compaction], request.state.get("compactions") or ())
 
 
 def _messages(request: ModelRequest[Any]) -> list[BaseMessage]:

@@ -19,12 +19,7 @@ from langchain_context_budget.adapters.call import Call
 from langchain_context_budget.adapters.commands import clients_order, forget_and_stop
 from langchain_context_budget.adapters.forgeries import drop_forged_marks
 from langchain_context_budget.adapters.listeners import Listener, ReadingListener, current_runtime
-from langchain_context_budget.adapters.rewrite import (
-    ClashError,
-    replacing,
-    rewriting,
-    takes_any_list,
-)
+from langchain_context_budget.adapters.rewrite import ClashError, replacing, rewriting
 from langchain_context_budget.compaction.draft import Draft
 from langchain_context_budget.compaction.plan import Plan
 from langchain_context_budget.compaction.records import Compaction, Reason
@@ -225,7 +220,7 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
     ) -> Flow[dict[str, Any]]:
         given, records = self._messages(state), read(state, "compactions") or ()
         messages, rewrites = given, not self._keep_transcript
-        nested = rewrites and in_subgraph(config) and takes_any_list(channels, self._messages_key)
+        nested = rewrites and in_subgraph(config)
         if nested:
             drop_forged_marks(given, records, ThreadStorage.of(config, store))
             messages = subgraphs.from_parent(given)
@@ -242,10 +237,13 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
             new = subgraphs.for_parent(messages, new, plan.record["id"]) if nested else new
         if new is not given:
             try:
-                update[self._messages_key] = rewriting(channels, self._messages_key, given, new)
+                update[self._messages_key] = rewriting(
+                    config, channels, self._messages_key, given, new
+                )
                 keep_out_of_stream(config, new)
             except ClashError:
-                if not plan.record or str(plan.record["reason"]) != "recall" or not draft.fits:
+                only_recalls = plan.record and plan.record["reason"] == "recall"
+                if not (only_recalls and draft.fits and messages is given):
                     raise
                 plan = Plan(draft)  # Recalled passages are a help, and not worth a failure.
         self._expect_reply(plan.draft)

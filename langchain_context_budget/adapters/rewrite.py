@@ -8,11 +8,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from langchain_core.messages import BaseMessage, HumanMessage, RemoveMessage
+from langchain_core.runnables import RunnableConfig
 from langgraph.channels import BaseChannel, LastValue
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Overwrite
 
-from langchain_context_budget.internals import Channels, runs_alone
+from langchain_context_budget.internals import Channels, runs_alone, writes_first
+
+_OVER_PARENTS = (
+    "CompactionNode runs in a subgraph, in the same step as a node whose update is applied before "
+    "its own, so its digest would overwrite a message of the parent graph. Give it a step of its "
+    "own or a name that sorts first, or use keep_transcript=True."
+)
 
 
 class ClashError(ValueError):
@@ -25,22 +32,19 @@ def replacing(channel: BaseChannel[Any, Any, Any] | None, value: list[Any]) -> A
 
 
 def rewriting(
-    channels: Channels, key: str, old: Sequence[BaseMessage], new: list[BaseMessage]
+    config: RunnableConfig,
+    channels: Channels,
+    key: str,
+    old: Sequence[BaseMessage],
+    new: list[BaseMessage],
 ) -> Any:
     """The update for the state's messages, which are under `key`."""
     channel = channels.get(key)
-    alone = runs_alone(channels)
     if channel is None or _merges_by_id(channel):
-        return [_remove_all(), *new] if alone else _in_place(old, new)
-    if not alone:
+        return [_remove_all(), *new] if writes_first(config, channels) else _in_place(old, new)
+    if not runs_alone(channels):
         raise _clash(f"its `{key}` reducer can only append")
     return replacing(channel, new)
-
-
-def takes_any_list(channels: Channels, key: str) -> bool:
-    """Whether the state's messages merge by id, and can be replaced whole in this step."""
-    channel = channels.get(key)
-    return channel is not None and runs_alone(channels) and _merges_by_id(channel)
 
 
 def _remove_all() -> RemoveMessage:
@@ -58,6 +62,8 @@ def _in_place(old: Sequence[BaseMessage], new: Sequence[BaseMessage]) -> list[Ba
 
     `add_messages` cannot insert, so the digest and its bridges take the ids of folded messages.
     """
+    if len({message.id for message in new}) < len(new):  # As `for_parent` leaves them.
+        raise ClashError(_OVER_PARENTS)
     place = {message.id: at for at, message in enumerate(old)}
     if len(place) < len(old):
         raise _clash("some of its messages share an id")

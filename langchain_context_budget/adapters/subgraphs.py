@@ -13,6 +13,7 @@ handed the parent's whole transcript again, rebuilds the rewritten one:
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from uuid import uuid4
 
 from langchain_core.messages import BaseMessage, message_to_dict, messages_from_dict
 
@@ -24,14 +25,14 @@ def for_parent(
     old: Sequence[BaseMessage], new: Sequence[BaseMessage], record_id: str
 ) -> list[BaseMessage]:
     """The rewritten transcript `new`, in the form that a parent can merge."""
-    messages = [*new]
+    messages = [m if m.id else m.model_copy(update={"id": str(uuid4())}) for m in new]
     for at in reversed(range(len(messages) - 1)):
         if _is_ours(messages[at]):
             messages[at] = messages[at].model_copy(update={"id": messages[at + 1].id})
     at, earlier = _newest_mark(old)
     if not earlier or not _applied(old, at, earlier):
         earlier = {"hidden": _hash([]), "folded": [], "saves": []}
-    kept = {message.id for message in new if not _is_ours(message)}
+    kept = {message.id for message in messages if not _is_ours(message)}
     folded = [_tag(m) for m in old if m.id not in kept and not _is_ours(m)]
     mark = {
         "shown": [message_to_dict(m) if _is_ours(m) else m.id for m in messages],

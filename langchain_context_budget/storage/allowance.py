@@ -14,6 +14,7 @@ from langchain_core.runnables import RunnableConfig
 
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.flow import Flow, until
+from langchain_context_budget.internals import checkpointer_of, in_subgraph, run_of
 from langchain_context_budget.messages.history import History
 from langchain_context_budget.metering.reading import BudgetExceededError, Reading
 from langchain_context_budget.metering.spending import Quote, Spend, Tariff, may_be_billed
@@ -158,6 +159,7 @@ class Allowance:
         task = self._storage.config.get("configurable", {}).get("checkpoint_ns") or repr(prompts)
         yield from self._cancel(lambda awaits: awaits["task"] == task)  # The node is run again.
         awaits = {"prompts": [*prompts], "task": task, "step": self._step, "tokens": quote.prompt}
+        awaits["run"] = run_of(self._storage.config)
         row = yield from self.reserve(quote, awaits)
         try:
             return self.with_spending(self._reading())
@@ -198,10 +200,26 @@ class Allowance:
                 row = rows[name]
                 asked = replace(quote(), prompt=(row.awaits or {})["tokens"])
                 own = replies if name == names[-1] else replies[:1]
+                own = [self._as_believed(reply, row.awaits or {}) for reply in own]
                 spent = NOTHING.plus(*(_as_answered(asked, m).spent_on(m) for m in own))
                 self.ledger.change(name, add=spent if own else row.held)
                 replies = replies[1:]
         yield from self.commit([*rows])
+
+    def _as_believed(self, reply: AIMessage, awaits: Mapping[str, Any]) -> AIMessage:
+        """The reply, without its usage if a client has put it in the place of the model's.
+
+        The reply of an earlier run comes out of a checkpoint, which sets a message's `type`.
+        """
+        config = self._storage.config
+        checkpointed = checkpointer_of(config) is not None and not in_subgraph(config)
+        if (
+            not checkpointed
+            or "type" in reply.model_fields_set
+            or awaits.get("run") == run_of(config)
+        ):
+            return reply
+        return reply.model_copy(update={"usage_metadata": None, "response_metadata": {}})
 
     def _cap(self, name: str) -> float | None:
         return min(filter(None, (getattr(budget, name) for budget in self._budgets)), default=None)

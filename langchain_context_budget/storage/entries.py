@@ -18,8 +18,8 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.store.base import BaseStore, GetOp, Op, PutOp, SearchOp, TTLConfig
 from langgraph.store.memory import InMemoryStore
 
-from langchain_context_budget.flow import Flow, Io, adrive, drive, io, within
-from langchain_context_budget.internals import checkpointer_of
+from langchain_context_budget.flow import Flow, Io, adrive, drive, io, threaded, within
+from langchain_context_budget.internals import checkpointer_of, hands_to_executor
 from langchain_context_budget.messages.history import forget_histories, hash_of
 from langchain_context_budget.storage import checkpoints
 from langchain_context_budget.storage.formats import FORMAT, check_format
@@ -268,9 +268,15 @@ def _text(entry: dict[str, Any]) -> str:
 
 
 def _batch(store: BaseStore, ops: Sequence[Op], seconds: float) -> Io:
-    """A time limit costs a sync call a thread, which is more than `InMemoryStore` ever takes."""
+    """Ask a store, within a time limit. That costs a thread, which `InMemoryStore` is not worth.
+
+    A hung call keeps its thread. So a sync store gets one of ours, and none of the few that the
+    event loop has for all its conversations.
+    """
     wait = io(store.batch, store.abatch, ops)
-    return wait if type(store) is InMemoryStore else within(seconds, wait)
+    if type(store) is InMemoryStore:
+        return wait
+    return within(seconds, threaded(wait.run) if hands_to_executor(store) else wait)
 
 
 def _thread_id(config: RunnableConfig) -> object:

@@ -5,6 +5,7 @@ import re
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import LLMToolSelectorMiddleware
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.memory import InMemoryStore
@@ -14,7 +15,7 @@ from langchain_context_budget.testing import ScriptedChatModel
 from tests.adapters.test_inner_middleware import SECRET, Editing, redact
 from tests.support.agents import both, run, stored, thread
 from tests.support.conversation import Prompts, history, prose, step, text
-from tests.support.providers import OpenAIChat
+from tests.support.providers import OpenAIChat, Reply
 from tests.support.threads import read_page
 
 QUESTION = "What did we say earlier about the Lisbon voucher?"
@@ -109,14 +110,23 @@ def test_stubs_never_name_a_tool_that_a_selector_has_dropped(serve, dropped_from
         assert offered == ("recall" in request.text) == bool(dropped_from)
 
 
-def test_a_selector_that_drops_recall_after_the_middleware_is_warned_of():
-    selector = Editing(
-        lambda request: request.override(tools=[t for t in request.tools if t.name != "recall"])
+@both
+@pytest.mark.parametrize("kind", ["LangChain's", "a user's"])
+def test_a_later_selector_cannot_drop_recall_once_stubs_name_it(serve, sync, kind):
+    server, chooser = serve(OpenAIChat, window=3_000), serve(OpenAIChat)
+    chooser.answer = lambda request: Reply('{"tools": ["read_page"]}')
+    selector = LLMToolSelectorMiddleware(model=chooser.model())
+    if kind == "a user's":
+        selector = Editing(lambda r: r.override(tools=[t for t in r.tools if t.name != "recall"]))
+    middleware = [ContextBudgetMiddleware(budget=3_000, summarizer=Prompts()), selector]
+    agent = create_agent(
+        server.model(), [read_page], middleware=middleware, checkpointer=InMemorySaver()
     )
-    middleware = [ContextBudgetMiddleware(summarizer=Prompts()), selector]
-    agent = create_agent(ScriptedChatModel(window=3_000), [read_page], middleware=middleware)
-    with pytest.warns(UserWarning, match="List ContextBudgetMiddleware last"):
-        agent.invoke({"messages": pages()})
+    for messages in ("Hello.", [*pages()[1:], AIMessage("Read."), "Thanks."], "Go on."):
+        run(agent, {"messages": messages}, thread("1"), sync)
+    offered = [[tool["function"]["name"] for tool in body["tools"]] for body in server.bodies]
+    assert offered == [["read_page"], ["read_page", "recall"], ["read_page", "recall"]]
+    assert ["recall" in request.text for request in server.requests] == [False, True, True]
 
 
 def carried(state):

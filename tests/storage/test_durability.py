@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from langchain_core.messages import AIMessage
@@ -83,6 +84,25 @@ async def test_a_store_that_hangs_is_waited_for_once(entry, sync, monkeypatch):
     graph.invoke(given) if sync else await graph.ainvoke(given)
     store.released.set()
     assert digests(model.requests[-1]) and store.asked <= 1
+
+
+class HangingInExecutor(Hanging):
+    """Async in the way that `PostgresStore` is."""
+
+    async def abatch(self, ops):
+        return await asyncio.get_running_loop().run_in_executor(None, self.batch, ops)
+
+
+async def test_a_sync_store_that_hangs_holds_up_no_other_conversation(entry, monkeypatch):
+    monkeypatch.setattr(entries, "_STORE_SECONDS", 0.05)
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+    store = HangingInExecutor()
+    calls = [worker(entry, store=one)[0].ainvoke({"messages": history()}) for one in (store, None)]
+    try:
+        await asyncio.wait_for(asyncio.gather(*calls), 15)
+    finally:
+        store.released.set()
+    assert store.asked
 
 
 @pytest.mark.parametrize("store", [InMemoryStore, lambda: None], ids=["a store", "no store"])
