@@ -58,9 +58,14 @@ def conversations_in(
     ]
 
 
+def is_openai(name: str) -> bool:
+    """Whether a model's name is one of OpenAI's."""
+    return name.startswith(("openai:", "gpt-", "o1", "o3", "o4", "ft:"))
+
+
 def model_named(name: str, **settings: Any) -> BaseChatModel:
     """A client for a model. Only OpenAI's need no other package."""
-    if name.startswith(("openai:", "gpt-", "o1", "o3", "o4", "ft:")):
+    if is_openai(name):
         return ChatOpenAI(model=name.removeprefix("openai:"), **settings)
     models = needing("langchain.chat_models", "langchain")
     llm: BaseChatModel = models.init_chat_model(name, **settings)

@@ -4,8 +4,12 @@ import argparse
 import io
 import json
 import os
+import re
 import sys
+import warnings
 from collections.abc import Callable, Sequence
+from decimal import Decimal
+from functools import partial
 from hashlib import sha256
 from importlib.metadata import version
 from itertools import product
@@ -22,7 +26,7 @@ from langchain_context_budget.budget import Budget
 from langchain_context_budget.digest.summarizer import EXTRACTIVE, SummarizerLike
 from langchain_context_budget.messages.text import one_line
 from langchain_context_budget.reporting import demo
-from langchain_context_budget.reporting.arguments import model_named
+from langchain_context_budget.reporting.arguments import is_openai, model_named
 from langchain_context_budget.reporting.judge import NoQuestionsError
 from langchain_context_budget.reporting.plain import inline, printable
 from langchain_context_budget.reporting.quiz import CONCURRENCY, QUESTIONS, quiz
@@ -36,6 +40,8 @@ from langchain_context_budget.reporting.transcripts import (
 
 _NAME = "context-budget"
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
+_WINDOW_IN_PYTHON = re.compile(r"budget=Budget\(window=[\d_]+\)")
+_COUNT = re.compile(r"(\d+)|(\d+(?:\.\d+)?)([km])")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,7 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every console takes all of Unicode.
     try:
         # LANGSMITH_TRACING, set for some other project, would upload the conversations.
-        with tracing_context(enabled=False):
+        with tracing_context(enabled=False), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
             status: int = args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:
@@ -55,14 +62,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
     except Exception as error:  # Each provider's client raises classes of its own.
         plain = isinstance(error, ValueError | OSError | ImportError)
-        _complain(one_line(f"{error}" if plain else f"{type(error).__name__}: {error}", 600))
+        message = f"{error}" if plain else f"{type(error).__name__}: {error}"
+        _complain(one_line(_WINDOW_IN_PYTHON.sub("--window 32k", message), 600))
         return 1
     return status
 
 
 def _demo(args: argparse.Namespace) -> int:
     real = args.model or args.base_url
-    llm = _real(args.model, args.base_url, max_tokens=demo.REPLY_TOKENS) if real else None
+    llm = _real(args.model, args, max_tokens=demo.REPLY_TOKENS) if real else None
     for line in demo.demo(llm, args.window, args.invoices):
         print(printable(line), flush=True)
     return 0
@@ -73,7 +81,7 @@ def _replay(args: argparse.Namespace) -> int:
         args.parser.error("give --window or --max-prompt, or a --model or --base-url with a window")
     if not (transcripts := _read(args)):
         return 1
-    model = _real(args.model, args.base_url) if args.base_url else args.model
+    model = _real(args.model, args) if args.base_url else args.model
     result = replay(
         transcripts,
         _budgets(args),
@@ -104,9 +112,9 @@ def _quiz(args: argparse.Namespace) -> int:
         result = quiz(
             transcripts,
             _budgets(args),
-            model=_real(args.model, args.base_url, **cap),
+            model=_real(args.model, args, **cap),
             questions=args.questions,
-            judge=args.judge and _real(args.judge, args.base_url),
+            judge=args.judge and _real(args.judge, args),
             summarizer=_summarizer(args),
             resume=args.resume or unfinished,
             max_concurrency=args.jobs,
@@ -156,6 +164,8 @@ def _read(args: argparse.Namespace, *other_inputs: object) -> list[Transcript]:
         in_folder = any(map(report.is_relative_to, inputs)) and report.suffix != ".html"
         if report in inputs or (in_folder and report.exists()):
             args.parser.error("--html would overwrite a transcript, or another input")
+        if report.is_dir():
+            args.parser.error(f"--html: {args.html} is a folder; name a file")
         if not report.parent.is_dir():
             args.parser.error(f"--html: there is no folder {report.parent}")
     transcripts, sound = [], True
@@ -171,16 +181,18 @@ def _read(args: argparse.Namespace, *other_inputs: object) -> list[Transcript]:
 def _summarizer(args: argparse.Namespace) -> SummarizerLike | None:
     if args.summarizer in (None, EXTRACTIVE):
         return args.summarizer and EXTRACTIVE
-    return _real(args.summarizer, args.base_url)
+    return _real(args.summarizer, args)
 
 
-def _real(name: str | None, base_url: str | None, **settings: Any) -> BaseChatModel:
-    """A model that will be called."""
-    if base_url:
-        key = os.environ.get("OPENAI_API_KEY") or "unused"
-        name = name or _only_model(base_url, key)
-        return ChatOpenAI(model=name, base_url=base_url, api_key=SecretStr(key), **settings)
+def _real(name: str | None, args: argparse.Namespace, **settings: Any) -> BaseChatModel:
+    """A client for a model. OpenAI's insists on a key, even for a local server or a dry run."""
+    key = os.environ.get("OPENAI_API_KEY") or "unused"
+    if url := args.base_url:
+        name = name or _only_model(url, key)
+        return ChatOpenAI(model=name, base_url=url, api_key=SecretStr(key), **settings)
     assert name
+    if args.dry_run and is_openai(name):
+        settings["api_key"] = key
     return model_named(name, **settings)
 
 
@@ -200,13 +212,13 @@ def _complain(message: str) -> None:
     print(f"{_NAME}: {inline(message)}", file=sys.stderr)
 
 
-def _tokens(text: str) -> int:
-    """A count as people write it: 8000, 8,000, 8_000 or 8k."""
-    digits = text.lower().replace(",", "").replace("_", "")
-    digits = digits.removesuffix("k") + "000" if digits.endswith("k") else digits
-    if not digits.isdecimal() or not int(digits):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(digits)
+def _tokens(text: str, least: int = 1) -> int:
+    """A count as people write it: 8000, 8,000, 8_000, 8k or 1.5m."""
+    if found := _COUNT.fullmatch(text.lower().replace(",", "").replace("_", "")):
+        scale = {None: 1, "k": 1_000, "m": 1_000_000}[found[3]]
+        if (count := int(Decimal(found[1] or found[2]) * scale)) >= least:
+            return count
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
 
 
 def _number_or_file(text: str) -> int | str:
@@ -216,6 +228,7 @@ def _number_or_file(text: str) -> int | str:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(_NAME, description="See what a context budget does.")
     parser.add_argument("--version", action="version", version=version("langchain-context-budget"))
+    parser.set_defaults(dry_run=False)
     commands = parser.add_subparsers(required=True, metavar="{demo,replay,quiz}")
 
     about = "Run a long agent conversation bare, then budgeted. It needs no key and no network."
@@ -261,7 +274,7 @@ def _add_shared(command: argparse.ArgumentParser) -> Callable[..., object]:
     add("--window", type=_tokens, metavar="N", action="append", help="repeat it to compare several")
     add("--max-prompt", type=_tokens, metavar="N", action="append",
         help="a limit on the prompt, inside the window; repeat it to compare several")  # fmt: skip
-    add("--reserve", type=int, metavar="N", help="tokens kept free for the reply")
+    add("--reserve", type=partial(_tokens, least=0), metavar="N", help="tokens kept for the reply")
     add("--trigger", type=float, metavar="SHARE", help="the share at which shedding starts")
     add("--keep-turns", type=int, metavar="N", help="recent turns that stay verbatim")
     add("--refetchable", metavar="TOOL", action="append", help="a tool that is safe to call again")

@@ -8,14 +8,14 @@ from uuid import uuid4
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 
 from langchain_context_budget.adapters.node import CompactionNode
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.digest.summarizer import SummarizerLike
 from langchain_context_budget.messages.text import text_of
-from langchain_context_budget.messages.turns import role_of, split_system
+from langchain_context_budget.messages.turns import split_system
 from langchain_context_budget.metering.limits import model_name
 from langchain_context_budget.metering.meter import Meter
 from langchain_context_budget.metering.reading import BudgetExceededError
@@ -29,6 +29,7 @@ from langchain_context_budget.reporting.asking import (
 )
 from langchain_context_budget.reporting.costs import Bill, SummarizerBills, cost
 from langchain_context_budget.reporting.events import sheds
+from langchain_context_budget.reporting.portable import portable
 from langchain_context_budget.reporting.transcripts import Transcript
 
 
@@ -111,10 +112,7 @@ class Played:
         """
         if self.refusal:
             raise self.refusal
-        state = self._state
-        if role_of(state.messages[-1]) == "tool":  # Strict providers let no user speak after one.
-            state = state.plus([AIMessage("(Interrupted by the user.)", id="quiz-pause")])
-        return request_for(question, state, self._prepare)
+        return portable(request_for(question, self._state, self._prepare))
 
     def _size(self, messages: Sequence[BaseMessage]) -> int:
         kwargs = {"tools": self._transcript.tools} if self._transcript.tools else {}

@@ -207,7 +207,7 @@ def test_a_closed_pipe_is_quiet(save):
     [
         ((), "give --window"),
         (("--window", "3000", "--html", "gone/report.html"), "there is no folder"),
-        (("--window", "0"), "whole number above 0"),
+        (("--window", "0"), "whole number of 1 or more"),
         (("--window", "3000", "--html", "talk.jsonl"), "overwrite a transcript"),
     ],
 )
@@ -216,3 +216,29 @@ def test_wrong_usage_says_what_to_change(run, save, capsys, monkeypatch, flags, 
     with pytest.raises(SystemExit, match="2"):
         run("replay", "talk.jsonl", *flags)
     assert advice in capsys.readouterr().err
+
+
+def test_a_dry_run_needs_no_key(run, save, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    status, out, _ = run("quiz", save(lockers(4)), "--model", "gpt-4.1-mini", "--dry-run")
+    assert (status, out.startswith("This quiz takes about")) == (0, True)
+
+
+def test_an_unknown_window_is_asked_for_as_a_flag(run, save):
+    status, _, err = run("replay", save(chat(4)), "--model", "homemade")
+    assert (status, "as in --window 32k" in err) == (1, True)
+
+
+def test_sizes_may_have_a_unit(run, save):
+    _, out, _ = run("replay", save(chat(4)), "--window", "1.5M", "--reserve", "2k", "--json")
+    [played] = json.loads(out)["budgets"][0]["runs"]
+    assert (played["window"], played["reserved"]) == (1_500_000, 2_000)
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_warning_is_one_plain_line(run, save, tmp_path):
+    save(chat(4))
+    save({"score": 1}, name="other.json")
+    status, _, err = run("replay", tmp_path, "--window", 3_000)
+    [line] = err.splitlines()
+    assert (status, line.startswith("context-budget: warning: Left out 1 file")) == (0, True)
