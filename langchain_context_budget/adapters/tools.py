@@ -28,6 +28,7 @@ from langchain_context_budget.messages.text import (
 )
 from langchain_context_budget.messages.turns import as_messages, split_system
 from langchain_context_budget.metering.meter import Meter
+from langchain_context_budget.recall.context import Context
 from langchain_context_budget.recall.passages import exact, fitting
 from langchain_context_budget.recall.search import PASSAGE_BYTES, search
 from langchain_context_budget.recall.sources import NOTE, RECALL, Source, sources_of
@@ -127,17 +128,17 @@ def _digest_in(history: History, records: Sequence[Compaction]) -> Digest:
 def _answer(thread: str, query: str, sources: Sequence[Source], tokens: int, count: Count) -> str:
     """Exact occurrences first, then ranked passages; and hidden notes ahead of them."""
     spans = exact(query.strip("\"'`") or query, sources, min(PASSAGE_BYTES, tokens))
-    notes = []
+    context, notes = Context(sources), []
     if not spans or not _IDENTIFIER.fullmatch(query):
         matches = search(thread, query, sources, ())
         spans += matches.passages
-        notes = fitting(matches.notes, sources, int(tokens * _NOTES_SHARE), count, refs=True)
-    lines = [line.text(source.text) for source, line in notes]
+        notes = fitting(matches.notes, context, int(tokens * _NOTES_SHARE), count, refs=True)
+    lines = [line.text(sources[at].text) for at, line in notes]
     spans = [span for span in spans if not notes or sources[span.source].speaker != NOTE]
     passages = fitting(
-        spans, sources, tokens - sum(count(line) + 1 for line in lines), count, refs=True
+        spans, context, tokens - sum(count(line) + 1 for line in lines), count, refs=True
     )
-    return "\n".join([*lines, *(line.text(source.text) for source, line in passages)])
+    return "\n".join([*lines, *(line.text(sources[at].text) for at, line in passages)])
 
 
 def _page(ref: str, shed: Sequence[Said], tokens: int, count: Count) -> str | None:

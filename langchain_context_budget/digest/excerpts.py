@@ -24,6 +24,7 @@ from langchain_context_budget.messages.text import (
     short_call_text,
 )
 from langchain_context_budget.messages.turns import role_of, speaker_of, user_words
+from langchain_context_budget.messages.wording import CHANGE, RULE, date_stamp
 
 _WHOLE = 280
 _SCANNED = 4_000
@@ -32,24 +33,8 @@ _MOST_MISSES = 60
 _RARE = 3
 _GAP = "[…]"
 _CALL = "assistant's call"
+_DATE = "date"
 
-_RULE = re.compile(
-    r"\b(?:never|always|from (?:now|here) on|going forward|at all times|under no|must|do not|rules?"
-    r"|prefer|allergic|call me|nunca|siempre|sempre|jamais|toujours"
-    r"|nie(?:mals)?|immer|никогда|всегда)\b"
-    r"|(?:^|[.!,:;] |please )(?:don['’]t|stop|avoid|only)\b"
-    r"|不要|不准|不许|不得|禁止|永远|始终|一律|务必|必须|记住|总是|过敏|必ず|絶対|いつも|항상|절대",
-    re.IGNORECASE,
-)
-_CHANGE = re.compile(
-    r"\b(?:actually|instead|rather|better|no longer|any ?more|after all|on second thought"
-    r"|from now on|(?:forget|ignore|scratch|cancel) (?:that|what|the|my)|never ?mind|correction"
-    r"|chang(?:ed?|ing)|moved|switch|doch|lieber|besser|stattdessen|nicht mehr"
-    r"|ab (?:jetzt|sofort)|vergiss|umgezogen|mejor|ya no|en realidad"
-    r"|plutôt|finalement|désormais|лучше|больше не)\b"
-    r"|改|还是|不再|其实|从现在|今后|やっぱり|やはり|方が|ほうが|今後|これから|変更|引っ越",
-    re.IGNORECASE,
-)
 _PASTE = re.compile(r"[:：?？]\s|\n|\bDear |(?<!\w)[\"'“„«「>]")
 _ACTION = re.compile(r"(?i)write|edit|creat|updat|modif|delet|cancel|send|book|replace|insert|pay")
 _WORD = re.compile(r"(?=([\u0e00-\u0e7f\u3040-\u9fff]{2}))|\b([^\W\d_\u3040-\u9fff]{3,})")
@@ -94,7 +79,7 @@ def is_users(quote: Quote) -> bool:
 def choose(quotes: Sequence[Quote], tokens: int, count: Count) -> list[Quote]:
     """The quotes that say most for their size, in order, within `tokens`."""
     # Of repeated words the last are kept. Calls that look alike may differ in what is not shown.
-    last = {(q.speaker, q.text, q.speaker == _CALL and q.turn): n for n, q in enumerate(quotes)}
+    last = {q if q.speaker in (_CALL, _DATE) else q[1:]: n for n, q in enumerate(quotes)}
     quotes = sorted((quotes[n] for n in sorted(last.values())), key=lambda quote: quote.turn)
     words = [{a or b for a, b in _WORD.findall(quote.text.lower())} for quote in quotes]
     holders = Counter(word for found in words for word in found)
@@ -105,9 +90,11 @@ def choose(quotes: Sequence[Quote], tokens: int, count: Count) -> list[Quote]:
         novelty = sum(1 / holders[word] for word in words[at]) + 0.1
         return float(_weight(quotes[at]) * novelty / (len(quotes[at].text.encode()) + 40) ** 0.75)
 
+    dates = [at for at, quote in enumerate(quotes) if quote.speaker == _DATE]
+    ranked = sorted({*range(len(quotes))} - {*dates}, key=lambda at: (worth(at), at), reverse=True)
     chosen: set[int] = set()
     misses = 0
-    for at in sorted(range(len(quotes)), key=lambda at: (worth(at), at), reverse=True):
+    for at in (*dates[-1:], *ranked):  # The turns that fold next will need the last date.
         group, waiting, size = set(), [at], 0
         while waiting and size <= tokens:
             if (one := waiting.pop()) not in chosen and one not in group:
@@ -123,9 +110,11 @@ def choose(quotes: Sequence[Quote], tokens: int, count: Count) -> list[Quote]:
 
 
 def _candidates(turns: Sequence[tuple[int, BaseMessage]]) -> Iterator[Quote]:
-    calls = {}
+    calls, today = {}, ""
     for turn, message in turns:
         role, text = role_of(message), user_words(message)
+        if role != "tool" and (date := date_stamp(text or message.text)) not in ("", today):
+            yield Quote(turn, _DATE, today := date)
         if role == "assistant":
             text = content_text(message.content).rpartition("</think>")[2]
             calls = {call.get("id"): call for call in calls_of(message)}
@@ -152,7 +141,7 @@ def _opening(text: str, *, own: bool) -> str:
     )
     paste = _PASTE.search(text, 10, _SCANNED) if own else None
     # A rule in what was pasted would read as the user's own.
-    if len(text) <= (length // 2 if paste and _RULE.search(text, paste.end(), length) else length):
+    if len(text) <= (length // 2 if paste and RULE.search(text, paste.end(), length) else length):
         return text
     ends = [end for end in sentence_ends(text[:_SCANNED]) if end < _SCANNED]
     ends = [end for end in ends if not paste or end <= paste.end()]
@@ -161,7 +150,7 @@ def _opening(text: str, *, own: bool) -> str:
         (a, b)
         for a, b in pairwise([0, *ends])
         if own and a >= first and b - a <= length
-        if _RULE.search(said := text[a:b].strip()) or _CHANGE.search(said)
+        if RULE.search(said := text[a:b].strip()) or CHANGE.search(said)
     ]
     shown, end = text[:first], first
     for a, b in later[:3]:
@@ -172,15 +161,19 @@ def _opening(text: str, *, own: bool) -> str:
 
 
 def _needs(quotes: Sequence[Quote], words: Sequence[set[str]]) -> list[list[int]]:
-    """For each quote, the later ones without which it could mislead.
+    """For each quote, the others without which it could mislead.
 
-    A person's statement needs the reply to it, their next correction, and their next statement with
-    each of its rare words. Each of those needs its own in turn.
+    Any quote needs its date. A person's statement needs the reply to it, their next correction, and
+    their next statement with each of its rare words. Each of those needs its own in turn.
     """
     spoken = Counter(
         w for quote, found in zip(quotes, words, strict=True) if _is_persons(quote) for w in found
     )
-    needs: list[list[int]] = [[] for _ in quotes]
+    needs: list[list[int]] = []
+    date: list[int] = []
+    for at, quote in enumerate(quotes):
+        date = [at] if quote.speaker == _DATE else date
+        needs.append([*date])
     later: dict[str, list[int]] = defaultdict(list)
     correction: list[int] = []
     reply: list[int] = []
@@ -189,10 +182,10 @@ def _needs(quotes: Sequence[Quote], words: Sequence[set[str]]) -> list[list[int]
             reply = [at] if quote.speaker.partition(" ")[0] == "assistant" else reply
             continue
         rare = [word for word in words[at] if spoken[word] <= _RARE]
-        needs[at] = [*reply, *correction, *(n for word in rare for n in later[word])]
+        needs[at] += [*reply, *correction, *(n for word in rare for n in later[word])]
         reply = []
         later.update((word, [at]) for word in rare)
-        if _CHANGE.search(quote.text):
+        if CHANGE.search(quote.text):
             correction = [at]
     return needs
 
@@ -205,6 +198,6 @@ def _weight(quote: Quote) -> float:
     if quote.speaker == PERSON:
         return 8
     if is_users(quote):
-        return 5 if _RULE.search(quote.text) or _CHANGE.search(quote.text) else 1.5
+        return 5 if RULE.search(quote.text) or CHANGE.search(quote.text) else 1.5
     acted = quote.speaker == _CALL and _ACTION.search(quote.text.partition("(")[0])
     return 3 if acted else 1

@@ -28,6 +28,7 @@ from langchain_context_budget.messages.turns import (
     user_words,
     voice_of,
 )
+from langchain_context_budget.messages.wording import date_stamp
 from langchain_context_budget.metering.model import MeteredModel
 
 AT_ONCE = 8
@@ -183,7 +184,11 @@ class Writer:
             whole_sentences(self.context[0], tokens, count) if start or backlog.digest.turns else ""
         )
         lines = backlog.digest.text.split("\n")
-        lines += [f"(In hand: {backlog.digest.now})"] if backlog.digest.now and not start else []
+        if backlog.digest.now and not start:
+            lines.append(f"(In hand: {backlog.digest.now})")
+        dates = (date_stamp(m.text) for _, m in reversed(messages[:start]) if m.type != "tool")
+        if date := next(filter(None, dates), None):
+            lines.append(f"(The last date given: {date})")
         said = "\n".join(map(str, backlog.digest.said))
         context = {
             "task": task,

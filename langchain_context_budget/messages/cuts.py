@@ -1,10 +1,13 @@
 """Find where a text can be cut without splitting a value, such as an amount or an address.
 
-No value is recognized as such. Instead, a cut falls at the largest kind of boundary nearby.
+No value is recognized as such. Instead, a cut falls at the largest kind of boundary nearby, and
+among those, inside as few brackets as may be, so that a record of JSON keeps its fields together.
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 
 _LEAST_REACH, _MOST_REACH = 400, 4_000
 _LONGEST_VALUE = 200
@@ -30,6 +33,7 @@ _ROUGH = (r", ", r"\s", r"[,;|](?!\d{3}\b)", r"[,;|]")
 """For a long stretch of data that has nothing better."""
 
 _BOUNDARIES = {pattern: re.compile(pattern) for pattern in (*_SAFE, *_LIKELY, *_ROUGH)}
+_BRACKET = re.compile(r"[][{}]")
 
 
 def cut_before(text: str, at: int) -> int:
@@ -37,7 +41,7 @@ def cut_before(text: str, at: int) -> int:
     if at >= len(text):
         return len(text)
     start = max(at - _reach(at), 0)
-    return max(_best(text, start, at), default=at if start else 0)
+    return max(_best(_kinds(at - start), text, start, at), default=at if start else 0)
 
 
 def cut_after(text: str, at: int) -> int:
@@ -45,7 +49,7 @@ def cut_after(text: str, at: int) -> int:
     if at <= 0:
         return 0
     stop = min(at + _reach(len(text) - at), len(text))
-    return min(_best(text, at, stop), default=at if stop < len(text) else stop)
+    return min(_best(_kinds(stop - at), text, at, stop), default=at if stop < len(text) else stop)
 
 
 def last_cut(text: str, at: int) -> int:
@@ -60,8 +64,7 @@ def cut_near(text: str, at: int, reach: int) -> int:
         return 0
     if at + reach >= len(text):
         return len(text)
-    places = (next(_places([pattern], text, at, at + reach), 0) for pattern in _BOUNDARIES)
-    return next(filter(None, places), at)
+    return min(_best(_BOUNDARIES, text, at, at + reach), default=at)
 
 
 def sentence_ends(text: str) -> list[int]:
@@ -74,10 +77,21 @@ def _reach(kept: int) -> int:
     return min(max(kept // 2, _LEAST_REACH), _MOST_REACH)
 
 
-def _best(text: str, start: int, stop: int) -> list[int]:
-    """The places of the largest kind of boundary that this stretch has."""
-    patterns = (*_SAFE, *_LIKELY, *(_ROUGH if stop - start > _LONGEST_VALUE else ()))
-    return next(filter(None, ([*_places([p], text, start, stop)] for p in patterns)), [])
+def _kinds(length: int) -> tuple[str, ...]:
+    """The boundaries at which a stretch of this length may be cut."""
+    return (*_SAFE, *_LIKELY, *(_ROUGH if length > _LONGEST_VALUE else ()))
+
+
+def _best(patterns: Iterable[str], text: str, start: int, stop: int) -> list[int]:
+    """The outermost places of the first kind of boundary that this stretch has."""
+    places = next(filter(None, ([*_places([p], text, start, stop)] for p in patterns)), [])
+    if len(places) < 2 or text.find("}", start, stop) < 0:
+        return places
+    brackets = [found.start() for found in _BRACKET.finditer(text, start, stop)]
+    depths = [*accumulate((1 if text[at] in "[{" else -1 for at in brackets), initial=0)]
+    depth = {place: depths[bisect_left(brackets, place)] for place in places}
+    least = min(depth.values())
+    return [place for place in places if depth[place] == least]
 
 
 def _places(patterns: Iterable[str], text: str, start: int, stop: int) -> Iterator[int]:

@@ -65,17 +65,19 @@ def is_likely(query: str, matches: Matches) -> bool:
         return False
     else:
         share, lead = _EXCLAMATION if re.search("[!！]", query) else _STATEMENT
-    return matches.shed >= share and matches.shed > matches.in_view + lead
+    # A passage in view that holds only some of a question's words does not answer it.
+    tied = not lead and matches.shed == matches.in_view < _PLAIN
+    return matches.shed >= share and (tied or matches.shed > matches.in_view + lead)
 
 
-def is_plain(matches: Matches) -> bool:
-    """Whether a shed passage holds so many of the message's words that no others are needed."""
-    return matches.shed >= _PLAIN
+def is_open(query: str, matches: Matches) -> bool:
+    """Whether code cannot settle the matter, so that the summarizer is worth asking.
 
-
-def may_need(matches: Matches) -> bool:
-    """Whether the message has telling words, and no passage in view holds them all."""
-    return matches.words > 0 and matches.in_view < 1
+    It is settled if the message has no telling words, if a passage in view holds them all, or if a
+    shed one holds so many that no others are needed.
+    """
+    plain = matches.shed >= _PLAIN and is_likely(query, matches)
+    return matches.words > 0 and matches.in_view < 1 and not plain
 
 
 def question(query: str, last_reply: str) -> str:

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice, starmap, zip_longest
 from typing import NamedTuple
 
 from langchain_context_budget.messages.cuts import cut_near
 from langchain_context_budget.messages.quoting import quoted
 from langchain_context_budget.messages.text import Count
+from langchain_context_budget.recall.context import Context
 from langchain_context_budget.recall.search import PASSAGE_BYTES, Span, characters
 from langchain_context_budget.recall.sources import NOTE, Source
 
@@ -17,7 +18,8 @@ _MOST_MISSES = 6
 _MOST_OCCURRENCES = 4
 _MOST_LOOKALIKES = 10_000
 _LEADING = 3
-_OPENING = 80
+_SHORTEST = 40
+_BRACKETS = re.compile(r"(\[[^\[\]]*\])|\]")
 _OPENS = re.compile(r"(?<!\w)|(?<=\\[nrt])|\W", re.ASCII)
 _CLOSES = re.compile(r"(?!\w)|(?<=\W)", re.ASCII)
 
@@ -31,52 +33,51 @@ class Line(NamedTuple):
 
     def text(self, whole: str) -> str:
         """The line, given the source's text. No text in it can pass for another heading."""
-        more = "…" * (self.end < len(whole))
-        words = quoted(whole[self.start : self.end].strip())
-        return f"{self.heading} {'…' * bool(self.start)}{words}{more}"
+        before, after = "…" if self.start else "", "…" if self.end < len(whole) else ""
+        return f"{self.heading} {before}{quoted(whole[self.start : self.end].strip())}{after}"
 
 
 def fitting(
-    spans: Iterable[Span], sources: Sequence[Source], tokens: int, count: Count, *, refs: bool
-) -> list[tuple[Source, Line]]:
-    """The first of these spans that fit `tokens`, in the conversation's order.
+    spans: Iterable[Span], context: Context, tokens: int, count: Count, *, refs: bool
+) -> list[tuple[int, Line]]:
+    """The first of these spans that fit `tokens` with all that they need, in the sources' order.
 
     Args:
         spans: The candidates, best first.
-        sources: What they are spans of.
+        context: What they are spans of.
         tokens: The allowance.
         count: Counts tokens.
         refs: Give with each the ref from which the recall tool reads on.
-    """
-    cost = cache(lambda source, line: count(line.text(sources[source].text)) + 1)
 
-    def size(chosen: Sequence[Span]) -> int:
-        return sum(cost(*pair) for pair in _lines(chosen, sources, refs))
+    Returns:
+        Each line, with the place of its source.
+    """
+    sources = context.sources
+    line_of = cache(lambda span, gap, date: _line(span, sources[span.source], gap, date, refs))
+    cost = cache(lambda at, line: count(line.text(sources[at].text)) + 1)
+
+    def lines(chosen: Sequence[Span]) -> list[tuple[int, Line]]:
+        return [(span.source, line_of(span, *place)) for span, *place in _placed(chosen, context)]
+
+    def fits(chosen: Sequence[Span]) -> bool:
+        return sum(starmap(cost, lines(chosen))) <= tokens
 
     chosen: list[Span] = []
     seen, misses = set(), 0
     for span in spans:
-        source = sources[span.source]
-        text = source.text[span.start : span.end]
+        source, text = sources[span.source], context.text(span)
         # A short message means something new in each place. A repeated passage does not.
         if (source.call, text) in seen and len(text) > PASSAGE_BYTES // 8:
             continue
         seen.add((source.call, text))
-        wider = _merged([*chosen, span, *_opening(span, source)])
-        while not chosen and size(wider) > tokens and span.end - span.start > _OPENING // 2:
-            # In a tiny allowance, part of the best passage is better than none of it.
-            length = span.end - span.start
-            span = span._replace(
-                end=cut_near(source.text, span.start + length * 2 // 3, length // 6)
-            )
-            wider = (
-                _merged([span, *_opening(span, source)]) if span.end - span.start < length else []
-            )
-        if size(wider) <= tokens:
-            chosen = wider
+        # In a tiny allowance, part of the best passage is better than none of it.
+        parts = [span] if chosen else _ever_shorter(span, source.text)
+        wider = (_merged([*chosen, *context.with_needs(part)]) for part in parts)
+        if found := next(filter(fits, wider), None):
+            chosen = found
         elif (misses := misses + 1) > _MOST_MISSES:
             break
-    return [(sources[at], line) for at, line in _lines(chosen, sources, refs)]
+    return lines(chosen)
 
 
 def exact(query: str, sources: Sequence[Source], size: int) -> list[Span]:
@@ -129,12 +130,13 @@ def _beside(span: Span, sources: Sequence[Source], size: int) -> Iterator[Span]:
         yield Span(at + 1, 0, cut_near(text, reach, reach // 2))
 
 
-def _opening(span: Span, source: Source) -> list[Span]:
-    """The start of a user's message, which says whether the rest is their own or pasted."""
-    if not span.start or source.speaker != "user":
-        return []
-    reach = characters(source.text, _OPENING)
-    return [Span(span.source, 0, cut_near(source.text, reach, reach))]
+def _ever_shorter(span: Span, text: str) -> Iterator[Span]:
+    """A passage, and then shorter and shorter starts of it."""
+    yield span
+    while (length := span.end - span.start) > _SHORTEST:
+        if (end := cut_near(text, span.start + length * 2 // 3, length // 6)) >= span.end:
+            return
+        yield (span := span._replace(end=end))
 
 
 def _merged(spans: Sequence[Span]) -> list[Span]:
@@ -147,19 +149,36 @@ def _merged(spans: Sequence[Span]) -> list[Span]:
     return merged
 
 
-def _lines(
-    spans: Sequence[Span], sources: Sequence[Source], refs: bool
-) -> Iterator[tuple[int, Line]]:
-    previous = spans[0].source if spans else 0
-    for at, start, end in spans:
-        source = sources[at]
-        gap = "…\n" if at > previous + 1 else ""
-        previous = at
-        heading = quoted(f"{source.speaker} {source.call}".strip()).replace("]", "\\]")
-        if start and source.speaker == "user":
-            heading += ", further on, perhaps pasted"
-        elif start and source.speaker == "assistant" and source.text.find("</think>", start) >= 0:
-            heading += ", thinking"
-        if refs and source.speaker != NOTE and (source.call or end - start < len(source.text)):
-            heading += f", ref={source.ref}" + (f"@{start}" if start else "")
-        yield at, Line(f"{gap}[{heading}]", start, end)
+def _placed(spans: Sequence[Span], context: Context) -> Iterator[tuple[Span, bool, str]]:
+    """Each passage, whether messages are left out ahead of it, and the date that it must show."""
+    previous, shown = spans[0].source if spans else 0, None
+    for span in spans:
+        gap, dated = span.source > previous + 1, context.dated_by(span.source)
+        shown = None if gap else shown
+        opens_with_it = dated is context.sources[span.source] and not span.start
+        yield span, gap, dated.date if dated and dated is not shown and not opens_with_it else ""
+        previous, shown = span.source, dated or shown
+
+
+def _line(span: Span, source: Source, gap: bool, date: str, refs: bool) -> Line:
+    heading = ", ".join(_described(span, source)) + (f", on or after {date}" if date else "")
+    heading = _BRACKETS.sub(lambda found: found[1] or "\\]", quoted(heading))
+    partial = span.end - span.start < len(source.text)
+    if refs and source.speaker != NOTE and (source.call or partial):
+        heading += f", ref={source.ref}" + (f"@{span.start}" if span.start else "")
+    return Line(f"…\n[{heading}]" if gap else f"[{heading}]", span.start, span.end)
+
+
+def _described(span: Span, source: Source) -> Iterator[str]:
+    """Whose words a passage is, and whatever its message shows of it that it does not."""
+    yield f"{source.speaker} {source.call}".strip()
+    if source.outcome and span.end - span.start < len(source.text):
+        yield source.outcome
+    if not span.start:
+        return
+    if source.speaker == "user":
+        yield "further on, perhaps pasted"
+    elif call := next((c for c in source.calls if c.start < span.start < c.end), None):
+        yield f"within its call to {call.name}"
+    elif source.speaker == "assistant" and source.text.find("</think>", span.start) >= 0:
+        yield "thinking"

@@ -1,0 +1,98 @@
+"""Find what a passage needs beside it so as not to mislead: its date, results and corrections."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property
+from heapq import nlargest
+from itertools import islice, takewhile
+
+from langchain_context_budget.messages.cuts import cut_near
+from langchain_context_budget.messages.wording import CHANGE, RULE
+from langchain_context_budget.recall.ranking import terms_of
+from langchain_context_budget.recall.search import PASSAGE_BYTES, Span, characters
+from langchain_context_budget.recall.sources import NOTE, Source
+
+_OPENING = 80
+_FEW = 3
+_COMPARED = 5
+_MOST_RESULTS = 200
+
+
+class Context:
+    """A conversation's sources, in order, and what each passage of them depends on."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self.sources = sources
+        self._words = cache(lambda span: {*terms_of(self.text(span))})
+        self._change = cache(lambda at: Span(at, *_change_in(sources[at].text)))
+
+    def text(self, span: Span) -> str:
+        """The words of a passage."""
+        return self.sources[span.source].text[span.start : span.end]
+
+    def dated_by(self, at: int) -> Source | None:
+        """The last message up to this one that opens with a date. It says when "today" was."""
+        if self.sources[at].speaker in ("tool", "document", NOTE):
+            return None
+        earlier = bisect_right(self._dated, at)
+        return self.sources[self._dated[earlier - 1]] if earlier else None
+
+    def called_by(self, at: int) -> Source | None:
+        """The message whose call this result answers."""
+        earlier = (self.sources[n] for n in reversed(range(at)) if self.sources[at].call_id)
+        return next((source for source in earlier if source.speaker != "tool"), None)
+
+    def with_needs(self, span: Span) -> list[Span]:
+        """A passage, and the others without which it could mislead."""
+        source = self.sources[span.source]
+        if source.speaker != "user":
+            return [span, *self._results(span)]
+        # The start of a user's message says whether the rest is their own or pasted.
+        own = [span, *self._corrections(span)]
+        return [*own, *(self._opening(one.source) for one in own if one.start)]
+
+    def _opening(self, at: int) -> Span:
+        text = self.sources[at].text
+        reach = characters(text, _OPENING)
+        return Span(at, 0, cut_near(text, reach, reach))
+
+    def _results(self, span: Span) -> Iterator[Span]:
+        """The start of the result of each call that a passage shows."""
+        calls = self.sources[span.source].calls
+        shown = {call.id for call in calls if call.start < span.end and span.start < call.end}
+        later = range(span.source + 1, len(self.sources) if shown else 0)
+        results = takewhile(lambda at: self.sources[at].speaker == "tool", later)
+        for at in islice(results, _MOST_RESULTS):
+            if self.sources[at].call_id in shown:
+                yield self._opening(at)
+
+    def _corrections(self, span: Span) -> list[Span]:
+        """The user's later messages that may have changed what they said here.
+
+        If they have corrected themselves only a few times since, that is all of those. Otherwise a
+        rule still needs those of the nearest and the latest that share its words.
+        """
+        later = self._correcting[bisect_right(self._correcting, span.source) :]
+        if len(later) <= _FEW:
+            return [*map(self._change, later)]
+        if not RULE.search(self.text(span)):
+            return []
+        compared = map(self._change, {*later[:_COMPARED], *later[-_COMPARED:]})
+        shared = {one: len(self._words(span) & self._words(one)) for one in compared}
+        return nlargest(_FEW, filter(shared.get, shared), lambda one: (shared[one], one))
+
+    @cached_property
+    def _dated(self) -> list[int]:
+        return [at for at, source in enumerate(self.sources) if source.date]
+
+    @cached_property
+    def _correcting(self) -> list[int]:
+        return [at for at, source in enumerate(self.sources) if source.corrects]
+
+
+def _change_in(text: str) -> tuple[int, int]:
+    """Where the passage starts and ends in which a message changes something."""
+    found, reach = CHANGE.search(text), characters(text, PASSAGE_BYTES // 4)
+    assert found
+    start = cut_near(text, found.start() - 2 * reach, reach)
+    return start, cut_near(text, found.end() + reach // 2, 2 * reach)
