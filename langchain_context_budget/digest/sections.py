@@ -27,7 +27,7 @@ _HEADINGS = frozendict(
     excerpts="Some of what was said and done. Lines that are turns apart may be unrelated or days "
     "apart, and what is left out may have changed them.\n",
     user_said="Quoted. Later turns may have changed it.\n",
-    names="Some loose names from the assistant's calls: ",
+    names="Spellings from the assistant's calls, in no order; not what was done: ",
     now="As of the last of these turns: ",
 )
 _FRAME = 6

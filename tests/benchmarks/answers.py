@@ -29,13 +29,13 @@ from tests.benchmarks.exams import exams_in, questions_for
 from tests.benchmarks.marks import CONTENDERS, grade, report
 from tests.benchmarks.needs import holds, needs_of, text_of
 from tests.benchmarks.playback import Outcome
-from tests.benchmarks.provider import Strict, prompt_tokens, tokens, wire
+from tests.benchmarks.provider import REPLY, Strict, prompt_tokens, tokens, wire
 from tests.benchmarks.transcripts import HALVES
 
 STAGES = ("write", "ask", "grade", "report")
 ROLES = (
-    "writer", "summarizer-ours", "summarizer-peer",
-    "reader-ours", "reader-extractive", "reader-peer", "judge",
+    "writer", "summarizer-ours", "summarizer-own", "summarizer-peer",
+    "reader-ours", "reader-own", "reader-extractive", "reader-peer", "judge",
 )  # fmt: skip
 
 _MOST_TRIES = 6
@@ -150,10 +150,11 @@ def preparer(bench, contender, exam, calls, **settings):
     config = {"configurable": {"thread_id": exam.name}, "callbacks": [calls]}
     summarizer = bench.models.get(f"summarizer-{contender}", "extractive")
     if contender != "peer":
+        own = contender == "own"  # The model summarizes for itself, as it does by default.
         node = CompactionNode(
-            strict(exam.window),
-            budget=Budget(window=exam.window, tokenizer=tokens, **settings),
-            summarizer=summarizer,
+            summarizer if own else strict(exam.window),
+            budget=Budget(window=exam.window, reserve=REPLY, tokenizer=tokens, **settings),
+            summarizer=None if own else summarizer,
             tools=conversation.tools,
             keep_transcript=True,
         )

@@ -12,7 +12,7 @@ from langchain_context_budget.reporting.grading import (
 from tests.benchmarks.provider import tokens
 from tests.benchmarks.tables import ratio, table
 
-CONTENDERS = ("ours", "extractive", "peer")
+CONTENDERS = ("ours", "own", "extractive", "peer")
 
 
 def results(bench, exams):
@@ -79,7 +79,9 @@ def _marks(suite, name, tally):
 def _replays(kind, name, runs):
     own = [result for _, result in runs[kind, name]]
     peer = {exam.name: result["cost"] for exam, result in runs.get((kind, "peer"), ())}
-    pairs = [(r["cost"], peer[e.name]) for e, r in runs[kind, name] if e.name in peer]
+    # Costs here are a cheaper summarizer's. `simulated` prices a model that summarizes for itself.
+    priced = () if name == "own" else runs[kind, name]
+    pairs = [(r["cost"], peer[e.name]) for e, r in priced if e.name in peer]
     asked = [row for result in own for row in result["answers"]]
     return {
         "Kind": kind,
@@ -90,7 +92,7 @@ def _replays(kind, name, runs):
         "Without the task": sum(r["no_task"] for r in own),
         "Needed": sum(r["needed"] for r in own),
         "Lost": sum(len(r["lost"]) for r in own),
-        "Cost": round(sum(r["cost"] for r in own)),
+        "Cost": round(sum(r["cost"] for _, r in priced)) or "-",
         "Cost / peer's": ratio(sum(a for a, _ in pairs), sum(b for _, b in pairs)),
         "Recall on for": "-" if name == "peer" else ", ".join(sorted({r["recall"] for r in own})),
         "Tokens a question": ratio(sum(row.get("tokens", 0) for row in asked), len(asked)),
