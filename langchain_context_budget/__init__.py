@@ -17,7 +17,7 @@ lazy from langchain_context_budget.adapters.middleware import (
     ContextBudgetMiddleware as ContextBudgetMiddleware,
 )
 lazy from langchain_context_budget.reporting.log import CompactionLog
-lazy from langchain_context_budget.reporting.quiz import quiz
+lazy from langchain_context_budget.reporting.quizzing.quiz import quiz
 lazy from langchain_context_budget.reporting.replay import replay
 lazy from langchain_context_budget.reporting.transcripts import read_transcripts
 

@@ -15,16 +15,32 @@ _HEADROOM = 1.25
 
 
 @dataclass(frozen=True)
+class Frame:
+    """A drawing's size, and the edges of what is inside its axes."""
+
+    width: int
+    height: int
+    left: int
+    right: int
+    top: int
+    bottom: int
+
+    def across(self, share: float) -> float:
+        """The place this far along the bottom axis."""
+        return round(self.left + (self.right - self.left) * share, 1)
+
+    def up(self, share: float) -> float:
+        """The place this far up the side axis."""
+        return round(self.bottom - (self.bottom - self.top) * share, 1)
+
+
+@dataclass(frozen=True)
 class Chart:
     """Where things go in a drawing of one run."""
 
+    frame = Frame(width=900, height=260, left=56, right=826, top=24, bottom=232)
+
     run: Run
-    width: int = 900
-    height: int = 260
-    left: int = 56
-    right: int = 826
-    top: int = 24
-    bottom: int = 232
 
     @cached_property
     def last_turn(self) -> int:
@@ -40,11 +56,11 @@ class Chart:
 
     def x(self, turn: float) -> float:
         """Where a turn goes."""
-        return round(self.left + (self.right - self.left) * (turn - 1) / (self.last_turn - 1), 1)
+        return self.frame.across((turn - 1) / (self.last_turn - 1))
 
     def y(self, tokens: float) -> float:
         """Where a size goes."""
-        return round(self.bottom - (self.bottom - self.top) * tokens / self.most, 1)
+        return self.frame.up(tokens / self.most)
 
     @property
     def turn_ticks(self) -> list[int]:
@@ -111,14 +127,10 @@ class Scatter:
         priced: Costs are in US dollars, and not in tokens.
     """
 
+    frame = Frame(width=440, height=240, left=44, right=412, top=30, bottom=196)
+
     points: list[tuple[int, float, float]]
     priced: bool
-    width: int = 440
-    height: int = 240
-    left: int = 44
-    right: int = 412
-    top: int = 30
-    bottom: int = 196
 
     @property
     def unit(self) -> str:
@@ -139,11 +151,7 @@ class Scatter:
 
     def x(self, cost: float) -> float:
         """Where a cost goes."""
-        return round(self.left + (self.right - self.left) * cost / self.most, 1)
-
-    def y(self, share: float) -> float:
-        """Where a share goes."""
-        return round(self.bottom - (self.bottom - self.top) * share, 1)
+        return self.frame.across(cost / self.most)
 
 
 def _ticks(most: float, count: int) -> list[int]:

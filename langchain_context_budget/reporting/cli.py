@@ -27,11 +27,11 @@ from langchain_context_budget.digest.summarizer import EXTRACTIVE, SummarizerLik
 from langchain_context_budget.messages.text import one_line
 from langchain_context_budget.reporting import demo
 from langchain_context_budget.reporting.arguments import is_openai, model_named
-from langchain_context_budget.reporting.judge import NoQuestionsError
 from langchain_context_budget.reporting.plain import inline, printable
-from langchain_context_budget.reporting.quiz import CONCURRENCY, QUESTIONS, quiz
+from langchain_context_budget.reporting.quizzing.judge import NoQuestionsError
+from langchain_context_budget.reporting.quizzing.quiz import CONCURRENCY, QUESTIONS, quiz
+from langchain_context_budget.reporting.quizzing.scores import Quiz
 from langchain_context_budget.reporting.replay import DEFAULT_MODEL, Replay, replay
-from langchain_context_budget.reporting.scores import Quiz
 from langchain_context_budget.reporting.transcripts import (
     Transcript,
     TranscriptError,

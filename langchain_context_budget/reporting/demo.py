@@ -97,7 +97,7 @@ def _graph(llm: BaseChatModel, compact: CompactionNode | None) -> Graph:
 def _converse(graph: Graph, said: list[str]) -> Iterator[str]:
     largest = 0
     for number, text in enumerate(said, 1):
-        new = [("system", audit.SYSTEM)] * (number == 1) + [("user", text)]
+        new = [("system", audit.SYSTEM), ("user", text)] if number == 1 else [("user", text)]
         try:
             reply: AIMessage = graph.invoke({"messages": new}, _THREAD)["messages"][-1]
         except Exception as error:

@@ -9,9 +9,9 @@ from langchain_core.messages import BaseMessage
 from langchain_context_budget.compaction.records import Compaction, Step
 from langchain_context_budget.compaction.view import View
 from langchain_context_budget.messages.marks import marks_of, ref_of
-from langchain_context_budget.messages.text import one_line, text_of
+from langchain_context_budget.messages.text import text_of
 from langchain_context_budget.messages.turns import role_of, split_system
-from langchain_context_budget.reporting.plain import counted
+from langchain_context_budget.reporting.plain import counted, excerpt
 from langchain_context_budget.reporting.threads import Snapshot
 from langchain_context_budget.storage.formats import check_format
 
@@ -53,7 +53,7 @@ class Entry:
 
     def excerpt(self, length: int) -> str:
         """Its start on one line, or failing that its id."""
-        return one_line(self.text, length) or one_line(self.id, length)
+        return excerpt(self.text.strip() or self.id, 0, length)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,13 @@ def inline(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     """A number and its noun, as in `1,200 turns`."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def excerpt(text: str, start: int, end: int) -> str:
+    """A stretch of a text on one line, with an ellipsis wherever the text goes on."""
+    before, after = "…" if start else "", "…" if end < len(text) else ""
+    return before + " ".join(text[start:end].split()) + after
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -27,11 +27,11 @@ from langchain_context_budget.metering.meter import Estimate
 from langchain_context_budget.metering.model import MeteredModel
 from langchain_context_budget.metering.reading import BudgetExceededError
 from langchain_context_budget.metering.spending import total
-from langchain_context_budget.reporting.asking import call_points, with_usage
 from langchain_context_budget.reporting.costs import Bill, SummarizerBills, cost
 from langchain_context_budget.reporting.events import turns_of
 from langchain_context_budget.reporting.log import CompactionLog
 from langchain_context_budget.reporting.losses import Losses
+from langchain_context_budget.reporting.recorded_calls import call_points, with_usage
 from langchain_context_budget.reporting.results import PlayedCall, Run
 from langchain_context_budget.reporting.threads import Snapshot
 from langchain_context_budget.reporting.transcripts import Transcript

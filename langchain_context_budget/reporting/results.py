@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from langchain_context_budget.budget import Budget
+from langchain_context_budget.metering.spending import total
 from langchain_context_budget.reporting.events import sheds
 from langchain_context_budget.reporting.log import CompactionLog
 from langchain_context_budget.reporting.losses import Loss
@@ -138,20 +139,19 @@ class BudgetRuns:
     @property
     def verdict(self) -> str:
         """How they end, bare and budgeted."""
-        total = len(self.runs)
-        if total == 1:
+        count = len(self.runs)
+        if count == 1:
             return self.runs[0].verdict
         are = "is" if self.refused == 1 else "are"
-        some = f"{total - self.refused:,} finish and {self.refused:,} {are} refused"
+        some = f"{count - self.refused:,} finish and {self.refused:,} {are} refused"
         return (
-            f"{self.died:,} of {total:,} conversations ({self.died / total:.0%}) would have died. "
+            f"{self.died:,} of {count:,} conversations ({self.died / count:.0%}) would have died. "
             f"Budgeted, {some if self.refused else 'all finish'}."
         )
 
     def figures(self) -> dict[str, Any]:
         """The totals. Both costs leave out refused conversations, so that they compare."""
         runs, finished = self.runs, [run for run in self.runs if not run.refused_at]
-        costs = {name: [getattr(run, name) for run in finished] for name in ("cost", "bare_cost")}
         return {
             "budget": self.label,
             "window": runs[0].window,
@@ -161,8 +161,6 @@ class BudgetRuns:
             "compactions": sum(run.compactions for run in runs),
             "needed": sum(run.needed for run in runs),
             "lost": sum(len(run.lost) for run in runs),
-            **{
-                name: None if None in each or not each else sum(each)
-                for name, each in costs.items()
-            },
+            "cost": total(run.cost for run in finished) if finished else None,
+            "bare_cost": total(run.bare_cost for run in finished) if finished else None,
         }

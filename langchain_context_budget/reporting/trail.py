@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from langchain_context_budget.digest.sections import Digest
 from langchain_context_budget.messages.marks import marks_of, ref_of
 from langchain_context_budget.reporting.events import Entry, Event
-from langchain_context_budget.reporting.plain import inline
+from langchain_context_budget.reporting.plain import excerpt, inline
 
 VERBATIM = "verbatim"
 NOWHERE = "nowhere"
@@ -108,11 +108,9 @@ def trail(text: str, entries: Sequence[Entry], events: Sequence[Event]) -> Trail
     first = holders[0]
     found = holds(first.text)
     assert found and first.message
-    start, end = max(found.start() - _CONTEXT, 0), found.end() + _CONTEXT
-    excerpt = "…" * bool(start) + " ".join(first.text[start:end].split())
-    excerpt += "…" * (end < len(first.text))
+    around = excerpt(first.text, max(found.start() - _CONTEXT, 0), found.end() + _CONTEXT)
     ref, turns = ref_of(first.message), [*dict.fromkeys(entry.turn or 0 for entry in holders)]
-    return Trail(text, turns, first.role, excerpt, ref, moves, VERBATIM if whole else place)
+    return Trail(text, turns, first.role, around, ref, moves, VERBATIM if whole else place)
 
 
 def _place(event: Event, holds: Holds, untouched: bool) -> str:

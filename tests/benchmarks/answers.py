@@ -21,8 +21,8 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langchain_openai import ChatOpenAI
 
 from langchain_context_budget import Budget, BudgetExceededError, CompactionNode
-from langchain_context_budget.reporting.asking import play, request_for, through
-from langchain_context_budget.reporting.replies import SavedReplies
+from langchain_context_budget.reporting.quizzing.asking import play, request_for, through
+from langchain_context_budget.reporting.quizzing.replies import SavedReplies
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.benchmarks.contenders import Setting, summarization_tuned
 from tests.benchmarks.exams import exams_in, questions_for

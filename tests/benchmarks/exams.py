@@ -5,9 +5,9 @@ import json
 import random
 from dataclasses import dataclass, replace
 
-from langchain_context_budget.reporting.asking import pause_before
 from langchain_context_budget.reporting.events import turns_of
-from langchain_context_budget.reporting.questions import (
+from langchain_context_budget.reporting.quizzing.asking import pause_before
+from langchain_context_budget.reporting.quizzing.questions import (
     EARLIER,
     Question,
     excerpts,

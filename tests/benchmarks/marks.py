@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from statistics import median
 
-from langchain_context_budget.reporting.grading import (
+from langchain_context_budget.reporting.quizzing.grading import (
     Submission,
     batches,
     grades_in,

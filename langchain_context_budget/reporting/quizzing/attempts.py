@@ -20,20 +20,20 @@ from langchain_context_budget.metering.limits import model_name
 from langchain_context_budget.metering.meter import Meter
 from langchain_context_budget.metering.reading import BudgetExceededError
 from langchain_context_budget.metering.spending import total
-from langchain_context_budget.reporting.asking import (
+from langchain_context_budget.reporting.costs import Bill, SummarizerBills, cost
+from langchain_context_budget.reporting.events import sheds
+from langchain_context_budget.reporting.quizzing.asking import (
     ThreadState,
     play,
     request_for,
     through,
-    with_usage,
 )
-from langchain_context_budget.reporting.costs import Bill, SummarizerBills, cost
-from langchain_context_budget.reporting.events import sheds
-from langchain_context_budget.reporting.portable import portable
+from langchain_context_budget.reporting.quizzing.portable import portable
+from langchain_context_budget.reporting.recorded_calls import with_usage
 from langchain_context_budget.reporting.transcripts import Transcript
 
 
-class Played:
+class Attempt:
     """Plays a conversation through the real node, with its recorded replies.
 
     Attributes:
@@ -119,7 +119,9 @@ class Played:
         return self._meter.estimate(*split_system(messages), kwargs).tokens
 
 
-def rehearse(transcript: Transcript, llm: BaseChatModel, budget: Budget, questions: int) -> int:
+def summarizer_calls(
+    transcript: Transcript, llm: BaseChatModel, budget: Budget, questions: int
+) -> int:
     """About how many calls a summarizer would get, found by playing with a stand-in for it."""
     prompts: set[str] = set()
 
@@ -128,11 +130,11 @@ def rehearse(transcript: Transcript, llm: BaseChatModel, budget: Budget, questio
         notes = range(len(text) // 500 + 1)
         return "\n".join(f"- Note {len(text)}.{n} on these turns." for n in notes)
 
-    played = Played(transcript, llm, budget, stand_in)
-    played.run()
+    attempt = Attempt(transcript, llm, budget, stand_in)
+    attempt.run()
     with suppress(BudgetExceededError):
-        played.request_for("What did we settle on, early in this conversation, and why?")
+        attempt.request_for("What did we settle on, early in this conversation, and why?")
     with_one = len(prompts)
     with suppress(BudgetExceededError):
-        played.request_for("What did I tell you at the start of all this, and what came of it?")
+        attempt.request_for("What did I tell you at the start of all this, and what came of it?")
     return with_one + (questions - 1) * (len(prompts) - with_one)

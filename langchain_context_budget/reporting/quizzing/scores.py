@@ -8,8 +8,8 @@ from typing import Any, get_args
 from langchain_context_budget.messages.text import one_line
 from langchain_context_budget.reporting.charts import Scatter
 from langchain_context_budget.reporting.display import Report, frame
-from langchain_context_budget.reporting.grading import Grade
 from langchain_context_budget.reporting.plain import counted, inline, table
+from langchain_context_budget.reporting.quizzing.grading import Grade
 from langchain_context_budget.reporting.tables import Table, dollars
 
 _LINE = 200
@@ -17,7 +17,7 @@ _LINE = 200
 
 @dataclass(frozen=True)
 class PlannedCalls:
-    """The model calls that a quiz expects to make. Those for summaries are from a rehearsal."""
+    """The model calls that a quiz expects to make. Those for summaries are an estimate."""
 
     write: int
     summarize: int
@@ -102,7 +102,8 @@ class Score:
     @property
     def heading(self) -> str:
         """What stands over the list of those."""
-        return f"Missed{' or ungraded' * bool(self.grades['ungraded'])} with {self.label}"
+        missed = "Missed or ungraded" if self.grades["ungraded"] else "Missed"
+        return f"{missed} with {self.label}"
 
     def figures(self) -> dict[str, Any]:
         """Its figures, with nothing nested."""
@@ -233,6 +234,8 @@ class Quiz(Report):
             yield f"  {one_line(miss.question, _LINE)}"
             yield f"    expected: {one_line(miss.expected, _LINE)}"
             yield f"    {miss.grade}: {one_line(miss.reply, _LINE) or '(no text)'}"
-            place = [miss.conversation] * several + [f"turn {miss.turn}"] * bool(miss.turn)
+            place = [miss.conversation] if several else []
+            if miss.turn:
+                place.append(f"turn {miss.turn}")
             if place:
                 yield f"    {', '.join(place)}: {one_line(miss.evidence, _LINE)}".rstrip(": ")

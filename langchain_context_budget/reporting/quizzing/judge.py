@@ -8,14 +8,14 @@ from langchain_context_budget.messages.text import one_line
 from langchain_context_budget.metering.limits import model_name
 from langchain_context_budget.metering.model import MeteredModel
 from langchain_context_budget.metering.overflow import overflow_in
-from langchain_context_budget.reporting.grading import (
+from langchain_context_budget.reporting.quizzing.grading import (
     Grade,
     Submission,
     batches,
     grades_in,
     grading_prompt,
 )
-from langchain_context_budget.reporting.questions import Excerpt, Question, excerpts
+from langchain_context_budget.reporting.quizzing.questions import Excerpt, Question, excerpts
 
 BATCH = 20
 """The most answers that are graded in one request."""

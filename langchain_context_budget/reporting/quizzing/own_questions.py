@@ -1,19 +1,24 @@
 """Read the user's own questions, and find the turn that holds a question's answer."""
 
-import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 
 from langchain_context_budget.messages.text import one_line, text_of
 from langchain_context_budget.reporting.events import turns_of
-from langchain_context_budget.reporting.questions import Question
-from langchain_context_budget.reporting.transcripts import Transcript
+from langchain_context_budget.reporting.plain import excerpt
+from langchain_context_budget.reporting.quizzing.questions import Question
+from langchain_context_budget.reporting.readers.json_files import single_file
+from langchain_context_budget.reporting.readers.saved import (
+    Saved,
+    Transcript,
+    TranscriptError,
+    numbered,
+)
 
 _CONTEXT = 80
 _LEAST_TELLING = 4
@@ -29,9 +34,9 @@ def questions_by_conversation(
         ValueError: If one cannot be read. The message says which, and why.
     """
     if isinstance(given, str | os.PathLike):
-        items = [*_items_in(Path(given))]
+        items = _items_in(os.fspath(given))
     elif isinstance(given, Sequence):
-        items = [(f"question {number}", item) for number, item in enumerate(given, 1)]
+        items = [Saved(f"question {number}", item) for number, item in enumerate(given, 1)]
     else:
         raise TypeError(
             f"questions must be a number, a list or a file, not {type(given).__name__}."
@@ -71,24 +76,18 @@ class Evidence:
             turn = next((number for number, text in self._turns.items() if search(text)), None)
         text = self._turns.get(turn or 0, "")
         start = max(found.start() - _CONTEXT, 0) if (found := search(text)) else 0
-        return turn, "…" * bool(start) + one_line(text[start:], 4 * _CONTEXT)
+        return turn, excerpt(text, start, start + 4 * _CONTEXT)
 
 
-def _items_in(path: Path) -> Iterator[tuple[str, Any]]:
+def _items_in(path: str) -> list[Saved]:
     """The items of a JSON list, or of JSON Lines, each with where it stands."""
-    place = str(path)
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        if text.lstrip().startswith("["):
-            yield from ((f"{path}: question {n}", x) for n, x in enumerate(json.loads(text), 1))
-            return
-        for number, line in enumerate(text.split("\n"), 1):
-            if line.strip():
-                yield (place := f"{path}: line {number}"), json.loads(line)
-    except OSError as error:
-        raise ValueError(f"{path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{place}: it is not JSON in UTF-8 ({error})") from None
+        values = single_file(path).values()
+    except TranscriptError as error:
+        raise ValueError(f"{path}: {error}") from None
+    if len(values) == 1 and isinstance(values[0].value, list):
+        return numbered(path, "question", values[0].value)
+    return [Saved(f"{path}: {place}", value) for place, value in values]
 
 
 def _conversation(name: object, transcripts: Sequence[Transcript]) -> int:

@@ -18,6 +18,7 @@ from langchain_context_budget.compaction.records import Compaction, merge_record
 from langchain_context_budget.compaction.view import view
 from langchain_context_budget.messages.text import calls_of
 from langchain_context_budget.messages.turns import role_of
+from langchain_context_budget.reporting.recorded_calls import call_points
 
 
 @dataclass(frozen=True)
@@ -90,22 +91,6 @@ def play(
 def request_for(question: str, state: ThreadState, prepare: Prepare) -> list[BaseMessage]:
     """What the model would be sent if the user asked this next."""
     return prepare(state.fork().plus([HumanMessage(question, id="quiz-question")]))[1]
-
-
-def with_usage(reply: BaseMessage, prompt: int, output: int) -> BaseMessage:
-    """A recorded reply, with the usage that a provider which counts as we do would report.
-
-    Without it every call would carry the wide margin of a first one.
-    """
-    usage = {"input_tokens": prompt, "output_tokens": output, "total_tokens": prompt + output}
-    return reply.model_copy(update={"usage_metadata": usage})
-
-
-def call_points(messages: Sequence[BaseMessage]) -> set[int]:
-    """Where the model was called: before each reply but a greeting, and at an unanswered end."""
-    roles = [*map(role_of, messages), "assistant"]
-    first = next((at for at, role in enumerate(roles) if role in ("user", "tool")), len(roles))
-    return {at for at in range(first + 1, len(roles)) if roles[at] == "assistant" != roles[at - 1]}
 
 
 def pause_before(messages: Sequence[BaseMessage], length: int) -> int:

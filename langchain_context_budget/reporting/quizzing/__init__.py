@@ -1,0 +1,1 @@
+"""Ask a model about recorded conversations, and grade its answers."""
