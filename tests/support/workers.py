@@ -63,7 +63,7 @@ class Worker:
     def __init__(self, url, entry):
         # Workers are killed by the dozen, and a fork server saves each successor its imports.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__, "langchain_context_budget.adapters.middleware"])
+        context.set_forkserver_preload(["tests.support.warm_worker"])
         self.pipe, far_end = context.Pipe()
         self.process = context.Process(target=_serve, args=(url, entry, far_end), daemon=True)
         self.process.start()
