@@ -91,11 +91,12 @@ def _replay(args: argparse.Namespace) -> int:
     )
     if not _show(result, args):
         return 0
-    for run in result.runs:
-        if args.find:
-            print(f"\n{inline(run.name)}, window {run.window:,}\n{run.find(args.find)}")
-        elif len(result.runs) == 1:
-            print(f"\n{run.log}")
+    if args.find:
+        for budget in result.budgets:
+            for run in budget.runs:
+                print(f"\n{inline(f'{run.name}, {budget.label}')}\n{run.find(args.find)}")
+    elif len(result.runs) == 1:
+        print(f"\n{result.runs[0].log}")
     return 0
 
 

@@ -106,7 +106,7 @@ def _lines(event: Event) -> Iterator[str]:
             yield f"    and {more:,} more"
     if event.stayed is not None and event.sheds:
         turns = dict.fromkeys(str(e.turn or e.role) for e in event.stayed)
-        yield f"  kept {counted(len(event.stayed), 'message')}: {_abridged([*turns])}"
+        yield f"  kept {counted(len(event.stayed), 'message')}, by turn: {_abridged([*turns])}"
     if (run := event.record["summarizer"]) and run["failure"]:
         yield f"  the summary is extractive, because the summarizer failed: {run['failure']}"
 

@@ -38,7 +38,7 @@ def blocks_in_parts(parts: Any) -> list[Block]:
 
 def text_block(text: Any) -> Block:
     """A text block. Anything but a string is written as JSON."""
-    return {"type": "text", "text": as_text(text)}
+    return {"type": "text", "text": "" if text is None else as_text(text)}
 
 
 def _content_blocks(block: Any) -> list[Any]:
@@ -77,7 +77,7 @@ def _bedrock(block: Block) -> list[Any]:
             return blocks_in_content(cited)
         case {"guardContent": {"text": {"text": text}}}:
             return [text_block(text)]
-        case {"text": text, **rest} | {"json": text, **rest} if not rest:
+        case {"text": text} | {"json": text}:
             return [text_block(text)]
         case {"cachePoint": _}:
             return []

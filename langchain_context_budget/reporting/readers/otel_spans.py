@@ -42,6 +42,8 @@ _BLOCKS = (
     *("text", "image", "image_url", "document", "thinking", "tool_use", "tool_result"),
     *("reasoningContent", "guardContent", "toolUse", "toolResult"),
 )
+_FLATTENED = ("llm.input_messages.", "gen_ai.prompt.")
+_MOST_ATTRIBUTES = 128
 _MESSAGE_EVENT = re.compile(r"gen_ai\.(?:(\w+)\.message|choice)")
 
 type _Exchanged = tuple[Any, Any, Any]
@@ -97,6 +99,7 @@ def _ungrouped(records: Sequence[Saved]) -> Iterator[Saved]:
 
 def _call(place: str, span: dict[str, Any]) -> TracedCall:
     attributes = _attributes(_get(span, "attributes") or span.get("tags"))
+    _check_whole(span, attributes)
     events = parsed(span.get("events")) or ()
     for event in events:
         attributes = _attributes(event.get("attributes")) | attributes
@@ -120,6 +123,17 @@ def _call(place: str, span: dict[str, Any]) -> TracedCall:
         or _get(attributes, "openinference.span.kind") in ("CHAIN", "AGENT")
         or _get(attributes, "langsmith.span.kind") not in (None, "llm", "LLM"),
     )
+
+
+def _check_whole(span: dict[str, Any], attributes: dict[str, Any]) -> None:
+    """Messages that take an attribute for each field soon fill a span, which drops its oldest."""
+    dropped = int(first_of(span, "droppedAttributesCount", "dropped_attributes_count") or 0)
+    full = dropped or len(attributes) == _MOST_ATTRIBUTES  # The console exporter has no count.
+    if full and any(name.startswith(_FLATTENED) for name in attributes):
+        raise ValueError(
+            f"it was cut to {len(attributes)} attributes, so it may lack messages; "
+            "raise OTEL_ATTRIBUTE_COUNT_LIMIT"
+        )
 
 
 def _opentelemetry(gen_ai: Any) -> _Exchanged | None:
@@ -260,9 +274,4 @@ def _items(value: Any) -> list[Any]:
         number, _, name = key.partition(".")
         if number.isdecimal():
             items[int(number)] |= {name: item} if name else item
-    if (lost := next((n for n in range(len(items)) if n not in items), None)) is not None:
-        raise ValueError(
-            f"a list in its attributes lacks item {lost} of {max(items) + 1}; a span keeps 128 "
-            "attributes unless OTEL_ATTRIBUTE_COUNT_LIMIT is raised"
-        )
-    return [items[number] for number in range(len(items))]
+    return [items[number] for number in sorted(items)]

@@ -88,7 +88,10 @@ def as_json(message):
 
 
 def with_nulls(message):
-    return {**message, "content": [{"toolUse": None, **block} for block in message["content"]]}
+    return {
+        **message,
+        "content": [{"toolUse": None, "note": "New.", **block} for block in message["content"]],
+    }
 
 
 SHAPES = {
@@ -103,7 +106,10 @@ SHAPES = {
     "text in place of content": [
         {("text" if key == "content" else key): value for key, value in m.items()} for m in CHAT
     ],
-    "bedrock with nulls": {"system": PROMPT, "messages": [*map(with_nulls, CONVERSE)]},
+    "bedrock with nulls and other keys": {
+        "system": PROMPT,
+        "messages": [*map(with_nulls, CONVERSE)],
+    },
     "a result after other messages": [*CHAT[:4], CHAT[5], CHAT[4], *CHAT[6:]],
     "a reply as a pair": run(7, outputs=["assistant", BYE]),
     "responses without their object": run(7, outputs={"id": "r", "output": [ITEMS[1], ITEMS[-1]]}),
@@ -154,9 +160,13 @@ def test_a_result_that_is_a_list_of_rows_stays_whole(rows):
 
 
 def test_a_span_that_lost_attributes_is_refused():
-    kept = {k: v for k, v in openinference(7).items() if "input_messages.1." not in k}
-    with pytest.raises(ValueError, match=r"lacks item 1 .* OTEL_ATTRIBUTE_COUNT_LIMIT"):
-        read(span(kept))
+    with pytest.raises(ValueError, match="raise OTEL_ATTRIBUTE_COUNT_LIMIT"):
+        read({**span(openinference(7)), "droppedAttributesCount": 3})
+
+
+def test_messages_may_be_numbered_from_one():
+    kept = {k: v for k, v in openinference(7).items() if "input_messages.0." not in k}
+    assert only(span(kept)) == TOLD[1:]
 
 
 def test_events_without_content_are_refused():
