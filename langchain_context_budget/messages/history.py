@@ -29,6 +29,9 @@ _CACHE_BYTES = 192 * 2**20
 _BYTES_PER_MESSAGE = 2_000
 _SENT = ("content", "tool_calls", "invalid_tool_calls", "additional_kwargs")
 _EMPTY: tuple[Any, Any] = ({}, [])
+_INCOMPARABLE = (ValueError, TypeError, RuntimeError)
+"""Raised by a value, such as an array, that will not say whether it equals another."""
+
 _MOST_NEW_MESSAGES = 12
 _MOST_NEW_CHARACTERS = 30_000
 
@@ -193,21 +196,17 @@ def _recognize(messages: Sequence[BaseMessage]) -> tuple[_Seen, int]:
 def _shared(snapshots: list[dict[str, Any]], messages: Sequence[BaseMessage]) -> int:
     """How many messages are as they were, but for their ids, which templates make anew."""
     fields = [*map(_fields_of, messages)]
-    del fields[len(snapshots) :]
-    with suppress(ValueError, TypeError, RuntimeError):
-        if snapshots == fields:
-            return len(fields)
-        unequal = [*compress(count(), map(operator.ne, snapshots, fields))]
-        return next((at for at in unequal if not _same(snapshots[at], fields[at])), len(fields))
-    # Some value, such as an array, will not say whether it equals another.
-    return next(compress(count(), map(operator.not_, map(_same, snapshots, fields))), len(fields))
+    suspects: Iterable[int] = range(length := min(len(snapshots), len(fields)))
+    with suppress(*_INCOMPARABLE):
+        suspects = [*compress(count(), map(operator.ne, snapshots, fields))]
+    return next((at for at in suspects if not _same(snapshots[at], fields[at])), length)
 
 
 def _same(snapshot: dict[str, Any], fields: dict[str, Any]) -> bool:
     """Whether a message is as it was, but for its id and for metadata other than our marks."""
     unsent = {name: fields[name] for name in ("id", "response_metadata")}
     marks = snapshot["response_metadata"].get(MARKS), fields["response_metadata"].get(MARKS)
-    with suppress(ValueError, TypeError, RuntimeError):
+    with suppress(*_INCOMPARABLE):
         return bool(marks[0] == marks[1] and snapshot | unsent == fields)
     return False
 

@@ -8,6 +8,7 @@ from langchain_core.messages import BaseMessage, MessageLikeRepresentation, conv
 from langchain_context_budget.messages.history import MARKS, key_of
 
 REF_LENGTH = 10
+_UNMARKED: Mapping[str, Any] = frozendict()
 
 
 @overload
@@ -22,7 +23,7 @@ def pin(message: MessageLikeRepresentation) -> BaseMessage:
 def marks_of(message: BaseMessage) -> Mapping[str, Any]:
     """The marks on a message."""
     marks = message.response_metadata.get(MARKS)
-    return marks if isinstance(marks, dict) else {}
+    return marks if isinstance(marks, dict) else _UNMARKED
 
 
 def marked[M: BaseMessage](message: M, **marks: Any) -> M:

@@ -24,8 +24,7 @@ _SMALLEST_WINDOW = 128
 _SMALLEST_LOSS = 150
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(NamedTuple):
     """One request, as we count it.
 
     Attributes:
@@ -62,20 +61,20 @@ class Calibration:
         uncertainty: What may be wrong with those.
         latest: The last figure that was believed.
         smallest: The one for the smallest prompt, which best reveals a hidden system prompt.
-        shortfall: How far `latest` was under what we expected, as a share of it.
-        doubted: The last figure, if it was too high to be believed by itself.
         overstated: The last figure that was far higher than expected, believed or not.
         refusals: The size of each recent request that overflowed with no figure, and its expiry.
+        shortfall: How far `latest` was under what we expected, as a share of it.
+        doubted: The last figure, if it was too high to be believed by itself.
     """
 
     usual: Kinds
     uncertainty: Uncertainty
     latest: Measured | None = None
     smallest: Measured | None = None
-    shortfall: float = 0
-    doubted: Measured | None = None
     overstated: int = 0
     refusals: tuple[tuple[int, float], ...] = ()
+    shortfall: float = 0
+    doubted: Measured | None = None
 
     @cached_property
     def weights(self) -> Kinds:
@@ -116,11 +115,12 @@ class Calibration:
 
     def is_truncated(self, prompt: Prompt, reported: int) -> bool:
         """Whether a figure is so low that the provider must have dropped part of the prompt."""
+        if not _SMALLEST_WINDOW <= reported <= self._least(prompt, reported) - _SMALLEST_LOSS:
+            return False
         # Some servers report only what their cache did not hold.
         newest = prompt.newest.dot(self.weights)
         uncached = usage.least(prompt.newest) <= reported <= _INFLATED * newest + 50
-        low = _SMALLEST_WINDOW <= reported <= self._least(prompt, reported) - _SMALLEST_LOSS
-        return low and not uncached and reported != self.overstated
+        return not uncached and reported != self.overstated
 
     def after(self, prompt: Prompt, reported: int, window: float) -> Calibration:
         """The calibration after a reply that reported this many input tokens."""
@@ -156,10 +156,16 @@ class Calibration:
         latest, smallest = self._figure(prompt, tokens), self.smallest
         if not smallest or prompt.kinds.tokens <= smallest.prompt.kinds.tokens:
             smallest = latest
-        return replace(self, latest=latest, smallest=smallest, shortfall=0, doubted=None)
+        return self._resting_on(latest, smallest)
 
     def _afresh(self) -> Calibration:
-        return replace(self, latest=None, smallest=None, shortfall=0, doubted=None)
+        return self._resting_on(None, None)
+
+    def _resting_on(self, latest: Measured | None, smallest: Measured | None) -> Calibration:
+        """This calibration with other figures, and no doubt about them."""
+        return Calibration(
+            self.usual, self.uncertainty, latest, smallest, self.overstated, self.refusals
+        )
 
     def _known_part(self, prompt: Prompt) -> tuple[float, Kinds]:
         """The tokens of a prompt that need no estimate, and the make-up of the rest."""
@@ -203,7 +209,7 @@ class Calibration:
         """Whether a figure near our own count shows that it was the last one that was wrong."""
         if not self.latest or not prompt.anchored:
             return False
-        return 0.9 * prompt.kinds.dot(self.usual) <= reported < 0.8 * self.latest.tokens
+        return 0.8 * self.latest.tokens > reported >= 0.9 * prompt.kinds.dot(self.usual)
 
     def _figure(self, prompt: Prompt, tokens: int) -> Measured:
         return Measured(prompt, tokens, tokens - prompt.kinds.dot(self.usual))

@@ -3,9 +3,9 @@
 import marshal
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from functools import reduce
 from itertools import filterfalse
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 from langchain_core.tools import BaseTool
@@ -34,8 +34,7 @@ _BUILT_IN = {"bash": 245, "text_editor": 700, "computer": 1_230}
 _OTHER_BUILT_IN = 1_000
 
 
-@dataclass(frozen=True, slots=True)
-class Preamble:
+class Preamble(NamedTuple):
     """Something that the model reads ahead of the messages.
 
     Attributes:
@@ -71,7 +70,7 @@ class Keywords:
             ValueError: If a schema is too deep or too large, or a tool is not a tool.
         """
         for name in _NESTS:
-            if isinstance(nested := kwargs.get(name), Mapping):
+            if name in kwargs and isinstance(nested := kwargs[name], Mapping):
                 kwargs = {**kwargs, **nested}
         tools = [*(kwargs.get("tools") or ()), *(kwargs.get("functions") or ())]
         parts = [self._cached(self._tool, tool) for tool in tools]
@@ -79,22 +78,22 @@ class Keywords:
             if kwargs.get(name):
                 parts.append(self._cached(self._format, kwargs[name]))
         parts += [self._cached(self._prompt, kwargs[name]) for name in _PROMPTS if kwargs.get(name)]
-        if _setting(kwargs, "reasoning", "mode") == "pro":
+        if entry(kwargs, "reasoning", "mode") == "pro":
             parts.append(_PRO_MODE)
-        framing = self._family.thinking * (_setting(kwargs, "thinking", "type") == "enabled")
+        framing = self._family.thinking if entry(kwargs, "thinking", "type") == "enabled" else 0
         if tools:
             framing += self._tool_prompt(kwargs.get("tool_choice") or kwargs.get("toolChoice"))
         key = hash_of(f"{framing}{''.join([part.key for part in parts])}")
         with self._lock:
-            if key not in self._totals:
-                kinds = Kinds(framing=framing)
-                for part in parts:
-                    kinds = kinds.plus(part.kinds)
+            if (total := self._totals.get(key)) is None:
+                kinds = reduce(Kinds.plus, [part.kinds for part in parts], Kinds(framing=framing))
                 size, hosted = sum(p.size for p in parts), any(p.hosted for p in parts)
-                self._totals[key] = Preamble(key, kinds, size, hosted)
-            return self._totals[key]
+                total = self._totals[key] = Preamble(key, kinds, size, hosted)
+        return total
 
     def _tool_prompt(self, choice: object) -> int:
+        if not choice:
+            return self._family.tools
         if isinstance(choice, Mapping):
             choice = choice.get("type", next(iter(choice), None))
         forced = bool(choice) and choice not in ("auto", "none", "allowed_tools")
@@ -192,9 +191,10 @@ def _functions_in(tool: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
         yield {"name": tool.get("title"), "parameters": tool}
 
 
-def _setting(kwargs: Mapping[str, Any], group: str, name: str) -> object:
-    settings = kwargs.get(group)
-    return settings.get(name) if isinstance(settings, Mapping) else None
+def entry(settings: Mapping[str, Any], group: str, name: str) -> object:
+    """`settings[group][name]`, or `None` if there is no such thing."""
+    inner = settings.get(group)
+    return inner.get(name) if inner and isinstance(inner, Mapping) else None
 
 
 def _fingerprint(value: Any) -> Hashable:

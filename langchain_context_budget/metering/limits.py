@@ -161,7 +161,7 @@ def model_name(llm: BaseChatModel) -> str:
 
 def _places(settings: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     """Yield each mapping that may hold a reply cap, the one that wins on the wire first."""
-    if isinstance(extra := settings.get("extra_body"), Mapping):
+    if (extra := settings.get("extra_body")) and isinstance(extra, Mapping):
         yield from _places(extra)
     yield settings
     for key in _NESTED:

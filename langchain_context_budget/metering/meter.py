@@ -1,6 +1,5 @@
 """What a request costs in one model's tokens, corrected by what the provider reports."""
 
-import copy
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -13,12 +12,13 @@ from langchain_core.messages import AIMessage, BaseMessage
 
 from langchain_context_budget import internals
 from langchain_context_budget.budget import Tokenizer
-from langchain_context_budget.messages.history import History, hash_of, key_of
+from langchain_context_budget.messages.history import History
 from langchain_context_budget.metering import usage
 from langchain_context_budget.metering.calibration import Calibration, Prompt
 from langchain_context_budget.metering.conversations import Conversations, Place
 from langchain_context_budget.metering.counters import Counter, counter_from, counter_named
-from langchain_context_budget.metering.families import PLAIN, UNKNOWN, Api, Family, family_of
+from langchain_context_budget.metering.families import PLAIN, UNKNOWN, Family, family_of
+from langchain_context_budget.metering.keywords import entry
 from langchain_context_budget.metering.kinds import NOTHING, Kinds
 from langchain_context_budget.metering.limits import model_name
 from langchain_context_budget.metering.margins import uncertainty_of
@@ -125,7 +125,7 @@ class Meter:
 
     def for_conversation(self, transcript: History, thread: str = "") -> Meter:
         """A meter for any text of one conversation, such as a draft with most of it shed."""
-        other = copy.copy(self)
+        other = shallow_copy(self)
         other.transcript, other.thread, other.correction = transcript, thread, None
         return other
 
@@ -151,28 +151,20 @@ class Meter:
         kwargs = {**_settings(self._rules.llm), **kwargs}
         family, counter = self._rules.family(kwargs), self._rules.counter()
         prices = prices_for(family, counter)
-        keywords = prices.keywords.price(kwargs)
-        keys = [key_of(message) for message in system]
-        leading = [prices.messages.price(*pair) for pair in zip(system, keys, strict=True)]
-        framing = family.request + family.shared_system * bool(system and keywords.kinds.schema)
-        kinds = keywords.kinds.plus(Kinds(framing=framing, requests=1))
-        for price in leading:
-            kinds = kinds.plus(price.kinds)
-        rows = prices.rows(history)
+        head, rows = prices.head(system, kwargs), prices.rows(history)
         last = rows[-1] if rows else EMPTY
 
         transcript = self.transcript or history
         calibration = self._calibration(transcript, counter)
-        head = hash_of(keywords.key + "".join(keys))
         anchor = calibration.latest.prompt if calibration.latest else None
         request = Prompt(
-            head=head,
+            head=head.key,
             chain=history.chains[-1] if rows else "",
-            kinds=kinds.plus(last.total),
+            kinds=head.kinds.plus(last.total),
             newest=last.total.minus(rows[last.reply - 1].total) if last.reply else NOTHING,
-            hosted=keywords.hosted,
+            hosted=head.keywords.hosted,
             anchored=anchor is not None
-            and anchor.head == head
+            and anchor.head == head.key
             and anchor.chain in history
             and history.position(anchor.chain) >= last.start,
         )
@@ -182,12 +174,12 @@ class Meter:
         return Estimate(
             tokens=round(tokens),
             margin=math.ceil(margin),
-            tools=max(round(keywords.kinds.dot(weights)), 0),
-            system=[_cost(price.kinds, weights) for price in leading],
-            size=keywords.size + last.size + sum(price.size for price in leading),
-            images=last.images + sum(price.images for price in leading),
-            pages=last.pages + sum(price.pages for price in leading),
-            documents=last.documents + sum(price.documents for price in leading),
+            tools=max(round(head.keywords.kinds.dot(weights)), 0),
+            system=[_cost(price.kinds, weights) for price in head.system],
+            size=head.size + last.size,
+            images=head.images + last.images,
+            pages=head.pages + last.pages,
+            documents=head.documents + last.documents,
             counted_with=counter.name,
             exact=bool(counter.source) or (own and calibration.agrees),
             request=request,
@@ -228,7 +220,7 @@ class Meter:
 
     def _with(self, estimate: Estimate, calibration: Calibration) -> Meter:
         self._calibrations.put(estimate.place, None, calibration)
-        other = copy.copy(self)
+        other = shallow_copy(self)
         other.correction = calibration
         return other
 
@@ -252,9 +244,9 @@ class _Rules:
 
     def family(self, kwargs: dict[str, Any]) -> Family:
         """The rules for a call with these keywords."""
-        reasoning = kwargs.get("reasoning")
-        context = str(reasoning.get("context")) if isinstance(reasoning, Mapping) else ""
-        family = family_of(self._name, _api_of(self.llm, kwargs), context)
+        llm, family = self.llm, self._named_family
+        if family.tokenizer == "own" and llm and internals.uses_responses_api(llm, kwargs):
+            return family_of(self._name, "responses", str(entry(kwargs, "reasoning", "context")))
         return PLAIN if family is UNKNOWN and self._counter and self._counter.source else family
 
     def counter(self) -> Counter:
@@ -270,11 +262,16 @@ class _Rules:
 
     def initial(self, counter: Counter) -> Calibration:
         """The calibration of a new conversation."""
-        if counter not in self._initial:
+        if (initial := self._initial.get(counter)) is None:
             family = self._usual_family
             uncertainty = uncertainty_of(family, counter, at_vendor=self._at_vendor)
-            self._initial[counter] = Calibration(family.weights, uncertainty)
-        return self._initial[counter]
+            initial = self._initial[counter] = Calibration(family.weights, uncertainty)
+        return initial
+
+    @cached_property
+    def _named_family(self) -> Family:
+        on_vertex = self.llm is not None and _is_on_vertex(self.llm)
+        return family_of(self._name, "vertex" if on_vertex else None)
 
     @cached_property
     def _usual_family(self) -> Family:
@@ -287,6 +284,13 @@ class _Rules:
             return False
         url = endpoint_of(self.llm)
         return url is None or _VENDORS.match(url) is not None
+
+
+def shallow_copy[T](original: T) -> T:
+    """`copy.copy` for a plain object, without its detour through the pickling protocol."""
+    other = object.__new__(type(original))
+    other.__dict__ = vars(original).copy()
+    return other
 
 
 def _cost(kinds: Kinds, weights: Kinds) -> int:
@@ -304,9 +308,5 @@ def _settings(llm: BaseChatModel | None) -> dict[str, Any]:
     return {**own, **(fields.get("model_kwargs") or {})}
 
 
-def _api_of(llm: BaseChatModel | None, kwargs: dict[str, Any]) -> Api:
-    if llm is None:
-        return None
-    if vars(llm).get("vertexai") or internals.llm_type(llm) == "vertexai":
-        return "vertex"
-    return "responses" if internals.uses_responses_api(llm, kwargs) else None
+def _is_on_vertex(llm: BaseChatModel) -> bool:
+    return bool(vars(llm).get("vertexai")) or internals.llm_type(llm) == "vertexai"

@@ -1,12 +1,11 @@
 """Hold requests against one model's limits, and learn from its provider's overflow errors."""
 
-import copy
+import math
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
@@ -21,7 +20,7 @@ from langchain_context_budget.metering.limits import (
     unasked_reply_room,
     with_call_options,
 )
-from langchain_context_budget.metering.meter import Estimate, Meter
+from langchain_context_budget.metering.meter import Estimate, Meter, shallow_copy
 from langchain_context_budget.metering.overflow import Overflow
 
 _DEFAULT_RESERVE = 4_096
@@ -31,11 +30,8 @@ _LEAST_BYTE_LIMIT = 2**20
 _SECONDS = 3_600
 """How long what an error has taught is kept. Servers are restarted with other windows."""
 
-_MEDIA = ("images", "pages", "documents")
 
-
-@dataclass(frozen=True)
-class Room:
+class Room(NamedTuple):
     """What one request may take.
 
     Attributes:
@@ -109,13 +105,13 @@ class MeteredModel:
 
     def for_conversation(self, transcript: History, thread: str = "") -> MeteredModel:
         """This model as one conversation has found it. `thread` is its name, if it has one."""
-        other = copy.copy(self)
+        other = shallow_copy(self)
         other.meter = self.meter.for_conversation(transcript, thread)
         return other
 
     def detached(self) -> MeteredModel:
         """A copy that shares nothing that it learns, for a model that stood in for this one."""
-        other = copy.copy(self)
+        other = shallow_copy(self)
         other.meter, other.stands_in = Meter(self.llm, self.budget.tokenizer), True
         return other
 
@@ -133,8 +129,12 @@ class MeteredModel:
         """Learn from a request that succeeded. True if its usage shows silent truncation."""
         truncated = self.meter.commit(sent, reply, self.limits.window)
         if not truncated and not self.stands_in:
-            media = {f"max_{kind}": getattr(sent, kind) for kind in _MEDIA}
-            self._shared.accept(media | {"tokens": sent.tokens - sent.margin})
+            self._shared.accept(
+                tokens=sent.tokens - sent.margin,
+                max_images=sent.images,
+                max_pages=sent.pages,
+                max_documents=sent.documents,
+            )
         return truncated
 
     def learn(self, overflow: Overflow, sent: Estimate, room: Room, *, again: bool) -> MeteredModel:
@@ -149,7 +149,7 @@ class MeteredModel:
             room: The room that the request was admitted to.
             again: The same call has been refused before, so small steps will not do.
         """
-        other = copy.copy(self)
+        other = shallow_copy(self)
         lowered = self._media_limits(overflow, sent, again=again)
         if not lowered:
             lowered = self._stated_limits(overflow, sent, room)
@@ -163,7 +163,8 @@ class MeteredModel:
         return other
 
     def _limits(self, kwargs: Mapping[str, Any]) -> Limits:
-        return self._shared.found(kwargs).lowered(self._shared.stated()).lowered(self.lowered)
+        limits, stated = self._shared.found(kwargs), self._shared.stated()
+        return limits.lowered(stated).lowered(self.lowered) if stated or self.lowered else limits
 
     def _reserve(self, kwargs: Mapping[str, Any], limits: Limits) -> tuple[int, str]:
         cap, setting = reserve_of(self.llm, kwargs), self.budget.reserve
@@ -179,7 +180,9 @@ class MeteredModel:
 
         It only saves a refusal by the provider, so it gives way to a long new message.
         """
-        sizes = [size for size, until in self.meter.refusals if time.monotonic() < until]
+        if (now := time.monotonic()) >= self._shared.guesses_until:
+            return None
+        sizes = [size for size, until in self.meter.refusals if now < until]
         if len(sizes) < 2 or not (transcript := self.meter.transcript):
             return None
         newest, limit = transcript.messages[-1], min(sizes) * 9 // 10
@@ -224,7 +227,8 @@ class MeteredModel:
         if sent.tokens / 2 <= prompt <= sent.tokens * 8:
             return self.meter.corrected(sent, prompt), prompt
         if sent.tokens <= most:
-            return self.meter.refused(sent, time.monotonic() + _SECONDS), sent.tokens
+            self._shared.guesses_until = until = time.monotonic() + _SECONDS
+            return self.meter.refused(sent, until), sent.tokens
         return self.meter, sent.tokens
 
 
@@ -235,10 +239,15 @@ def _refused_by(overflow: Overflow, limits: Limits) -> tuple[str, int]:
 
 
 class _Shared:
-    """What is known of one model's limits for all conversations alike."""
+    """What is known of one model's limits for all conversations alike.
+
+    Attributes:
+        guesses_until: When the last overflow that gave no figure, in any of them, is forgotten.
+    """
 
     def __init__(self, llm: BaseChatModel, window: int | None) -> None:
         self._llm, self._window = llm, window
+        self.guesses_until = -math.inf
         self._found: dict[int | None, Limits] = {}
         self._stated: dict[str, tuple[int, float]] = {}
         self._accepted: dict[str, tuple[int, float]] = {}
@@ -268,7 +277,7 @@ class _Shared:
             if limit >= _unexpired(self._accepted).get(measure, 0):
                 self._stated = self._stated | {name: (limit, time.monotonic() + _SECONDS)}
 
-    def accept(self, sizes: Mapping[str, int]) -> None:
+    def accept(self, **sizes: int) -> None:
         """Note the sizes of a request that succeeded."""
         with self._lock:
             largest, until = _unexpired(self._accepted), time.monotonic() + _SECONDS

@@ -11,6 +11,7 @@ import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 from traceback import walk_tb
 
@@ -63,6 +64,14 @@ _ECHOES = {
     "headers",
     "ResponseMetadata",
 }
+
+_STOP_REASONS = (
+    "stop_reason",
+    "stopReason",
+    "finish_reason",
+    "native_finish_reason",
+    "incomplete_details",
+)
 
 # All patterns read lower-case text in which underscores have become spaces.
 _WINDOW = (
@@ -149,9 +158,13 @@ def overflow_in(error: BaseException, sent: Sequence[BaseMessage] = ()) -> Overf
 def overflowed(reply: AIMessage) -> bool:
     """Tell whether a reply's stop reason says that the window was hit, not the reply's own cap."""
     details = reply.response_metadata
-    reasons = [details.get(key) for key in ("stop_reason", "stopReason", "finish_reason")]
-    reasons += [details.get("native_finish_reason"), details.get("incomplete_details")]
-    return re.search(_WINDOW, str(reasons).lower().replace("_", " ")) is not None
+    reasons = [details[key] for key in _STOP_REASONS if key in details]
+    return _names_window(str(reasons))
+
+
+@lru_cache(64)
+def _names_window(reasons: str) -> bool:
+    return re.search(_WINDOW, reasons.lower().replace("_", " ")) is not None
 
 
 def _is_providers(error: BaseException) -> bool:

@@ -4,6 +4,7 @@ import base64
 import threading
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from cachetools import RRCache
@@ -55,6 +56,7 @@ class Price(NamedTuple):
 @dataclass(slots=True)
 class _Tally:
     texts: list[str] = field(default_factory=list)
+    tool_names: list[str] = field(default_factory=list)
     framing: float = 0
     calls: int = 0
     media: int = 0
@@ -76,6 +78,7 @@ class MessagePrices:
         # Evicting at random, more conversations than it holds still find most of their prices.
         self._known: RRCache[Hashable, Price] = RRCache(_REMEMBERED)
         self._lock = threading.Lock()
+        self._measure_name = lru_cache(256)(counter.measure)
 
     def price(self, message: BaseMessage, key: str, parallel: bool = False) -> Price:
         """The price of a message whose content hash is `key`.
@@ -143,8 +146,10 @@ class MessagePrices:
             media=tally.media,
             reasoning=tally.reasoning,
         )
-        for text in tally.texts:
+        for text in filter(None, tally.texts):
             kinds = kinds.plus(self._counter.measure(text))
+        for name in tally.tool_names:
+            kinds = kinds.plus(self._measure_name(name))
         # JSON escapes some symbols, and some clients escape all that is not ASCII.
         size = tally.size + kinds.characters + kinds.symbols / 4 + kinds.cjk + kinds.foreign
         files = len(tally.images), tally.pages, tally.documents
@@ -152,12 +157,13 @@ class MessagePrices:
 
     def _call(self, name: object, arguments: object, tally: _Tally) -> None:
         family = self._family
-        if isinstance(arguments, Mapping) and list(arguments) == ["__arg1"]:
+        if isinstance(arguments, dict) and list(arguments) == ["__arg1"]:
             arguments = arguments["__arg1"]  # How LangChain holds the raw input of a custom tool.
         written = arguments if isinstance(arguments, str) else family.write_arguments(arguments)
-        tally.texts += [*[str(name)] * family.call_names, written]
+        tally.tool_names += [str(name)] * family.call_names
+        tally.texts.append(written)
         tally.framing += family.call
-        if isinstance(arguments, Mapping):
+        if isinstance(arguments, dict):
             tally.framing += family.argument * len(arguments)
         tally.calls += 1
         tally.size += 2 * _ENVELOPE_BYTES

@@ -1,13 +1,15 @@
 """Running totals over a conversation, so that each turn pays only for its new messages."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from langchain_context_budget.messages.history import History
+from langchain_core.messages import BaseMessage
+
+from langchain_context_budget.messages.history import History, hash_of, key_of
 from langchain_context_budget.metering.counters import Counter
 from langchain_context_budget.metering.families import Family
-from langchain_context_budget.metering.keywords import Keywords
+from langchain_context_budget.metering.keywords import Keywords, Preamble
 from langchain_context_budget.metering.kinds import NOTHING, Kinds
 from langchain_context_budget.metering.prices import MessagePrices, Price
 
@@ -45,6 +47,19 @@ class Row(NamedTuple):
 EMPTY = Row(Price(NOTHING, 0), NOTHING, 0, 0, 0, 0, 0, 0, 0, 0, False)
 
 
+class Head(NamedTuple):
+    """All that comes ahead of the history: the keywords and the system messages, and their sums."""
+
+    key: str
+    keywords: Preamble
+    system: tuple[Price, ...]
+    kinds: Kinds
+    size: int
+    images: int
+    pages: int
+    documents: int
+
+
 class Prices:
     """Prices messages and keywords for one family and one counter. All meters share them."""
 
@@ -52,6 +67,12 @@ class Prices:
         self._family = family
         self.messages = MessagePrices(family, counter)
         self.keywords = Keywords(family, counter)
+
+    def head(self, system: Sequence[BaseMessage], kwargs: Mapping[str, Any]) -> Head:
+        """The price of a request's system messages and keywords."""
+        keys = tuple(map(key_of, system))
+        prices = tuple(map(self.messages.price, system, keys))
+        return _head(self._family, self.keywords.price(kwargs), keys, prices)
 
     def rows(self, history: History) -> list[Row]:
         """A row for each message."""
@@ -77,6 +98,27 @@ class Prices:
             yield Row(
                 price, total, size, images, pages, documents, start, turn, reply, calls, cites
             )
+
+
+@lru_cache(256)
+def _head(
+    family: Family, keywords: Preamble, keys: tuple[str, ...], system: tuple[Price, ...]
+) -> Head:
+    """The sums are remembered, since most requests begin as the last one did."""
+    shared = family.shared_system if system and keywords.kinds.schema else 0
+    kinds = keywords.kinds.plus(Kinds(framing=family.request + shared, requests=1))
+    for price in system:
+        kinds = kinds.plus(price.kinds)
+    return Head(
+        key=hash_of(keywords.key + "".join(keys)),
+        keywords=keywords,
+        system=system,
+        kinds=kinds,
+        size=keywords.size + sum(price.size for price in system),
+        images=sum(price.images for price in system),
+        pages=sum(price.pages for price in system),
+        documents=sum(price.documents for price in system),
+    )
 
 
 prices_for = lru_cache(32)(Prices)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from langchain_core.messages import AIMessage
 
 from langchain_context_budget.messages.blocks import is_server_work
+from langchain_context_budget.metering.keywords import entry
 from langchain_context_budget.metering.kinds import Kinds
 
 # No real tokenizer is beyond these, and neither is a provider that counts characters or words.
@@ -25,6 +26,7 @@ _MOST = Kinds(
     media=4,
     reasoning=3,
 )
+_CACHED = ("cache_read", "cache_creation", "_input_tokens")
 
 
 def reported_input(reply: AIMessage, expected: int) -> int | None:
@@ -34,12 +36,10 @@ def reported_input(reply: AIMessage, expected: int) -> int | None:
         return None
     tokens = usage.get("input_tokens") or 0
     details: Mapping[str, object] = usage.get("input_token_details") or {}
-    cached = sum(
-        count
-        for name, count in details.items()
-        if isinstance(count, int)
-        and name.endswith(("cache_read", "cache_creation", "_input_tokens"))
-    )
+    cached = 0
+    for name, count in details.items():
+        if isinstance(count, int) and name.endswith(_CACHED):
+            cached += count
     # LangChain's total should hold the cached parts, but some integrations leave them out.
     if cached > tokens or abs(tokens + cached - expected) < abs(tokens - expected) / 2:
         tokens += cached
@@ -59,17 +59,13 @@ def most(kinds: Kinds) -> float:
 def _spans_other_prompts(reply: AIMessage) -> bool:
     """Whether the provider ran tools or edited the context, and so counted other text than ours."""
     metadata = reply.response_metadata
-    usage, edits = metadata.get("usage"), metadata.get("context_management")
-    if (
-        isinstance(usage, Mapping)
-        and isinstance(hosted := usage.get("server_tool_use"), Mapping)
-        and any(hosted.values())
-    ):
+    hosted = entry(metadata, "usage", "server_tool_use")
+    if hosted and isinstance(hosted, Mapping) and any(hosted.values()):
         return True
-    if isinstance(edits, Mapping) and edits.get("applied_edits"):
+    if entry(metadata, "context_management", "applied_edits"):
         return True
     if metadata.get("grounding_metadata") or reply.additional_kwargs.get("tool_outputs"):
         return True
-    blocks = reply.content if isinstance(reply.content, list) else []
-    kinds = [str(block.get("type")) for block in blocks if isinstance(block, Mapping)]
-    return any(map(is_server_work, kinds))
+    return isinstance(reply.content, list) and any(
+        is_server_work(str(block.get("type"))) for block in reply.content if isinstance(block, dict)
+    )
