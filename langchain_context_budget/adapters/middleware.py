@@ -12,6 +12,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
+from langchain_context_budget.adapters.between_runs import require_whole_step, write_state
 from langchain_context_budget.adapters.budgeter import Budgeter, next_reading
 from langchain_context_budget.adapters.call import Call
 from langchain_context_budget.adapters.commands import clients_order, forget_and_stop
@@ -184,6 +185,9 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
 
         Returns:
             The record, or `None` if there was nothing to fold.
+
+        Raises:
+            ValueError: The thread is waiting at an interrupt, or has a step half done.
         """
         return drive(self._compact(agent, config, focus, model, context))
 
@@ -251,7 +255,8 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         self, source: Any, config: RunnableConfig, model: ModelLike | None, context: Any
     ) -> Flow[Reading]:
         if isinstance(source, Pregel):
-            return next_reading((yield from self._next_call(source, config, model, context)))
+            state = (yield io(source.get_state, source.aget_state, config)).values
+            return next_reading((yield from self._next_call(source, state, config, model, context)))
         if not isinstance(source, Mapping) or "messages" not in source or model is None:
             raise TypeError(
                 "Call measure(agent, config) for a thread, or measure(state, model=...) for a "
@@ -272,14 +277,17 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
         context: Any,
     ) -> Flow[Compaction | None]:
         def write(records: list[Compaction]) -> Io:
-            return io(agent.update_state, agent.aupdate_state, config, {"compactions": records})
+            return io(drive, adrive, write_state(agent, config, {"compactions": records}))
 
-        call = yield from self._next_call(agent, config, model, context)
+        snapshot = yield io(agent.get_state, agent.aget_state, config)
+        require_whole_step(snapshot)
+        call = yield from self._next_call(agent, snapshot.values, config, model, context)
         return (yield from call.compact(focus, write)) if call.request.history else None
 
     def _next_call(
         self,
         agent: Pregel[Any, Any, Any, Any],
+        values: dict[str, Any],
         config: RunnableConfig,
         model: ModelLike | None,
         context: Any,
@@ -288,7 +296,7 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
 
         Only so is the summarizer kept from what other middleware hides or redacts.
         """
-        state = {"messages": []} | (yield io(agent.get_state, agent.aget_state, config)).values
+        state = {"messages": [], **values}
         if "compactions" not in agent.channels:
             raise ValueError("This agent was not built with ContextBudgetMiddleware.")
         node, inside = model_node(agent), as_inside(agent, config, context)

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from cachetools import LRUCache
 from langchain_core.documents import Document
@@ -12,15 +12,19 @@ from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langgraph.channels import BaseChannel, LastValue
 from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
+from langgraph.types import StateSnapshot
 
 from langchain_context_budget.adapters import subgraphs
+from langchain_context_budget.adapters.between_runs import require_whole_step, write_state
 from langchain_context_budget.adapters.budgeter import Budgeter, next_reading
 from langchain_context_budget.adapters.call import Call
 from langchain_context_budget.adapters.commands import clients_order, forget_and_stop
 from langchain_context_budget.adapters.forgeries import drop_forged_marks
 from langchain_context_budget.adapters.listeners import Listener, ReadingListener, current_runtime
+from langchain_context_budget.adapters.repeats import without_repeats
 from langchain_context_budget.adapters.rewrite import ClashError, replacing, rewriting
 from langchain_context_budget.compaction.draft import Draft
+from langchain_context_budget.compaction.earlier import since_cleared
 from langchain_context_budget.compaction.plan import Plan
 from langchain_context_budget.compaction.records import Compaction, Reason
 from langchain_context_budget.compaction.view import read
@@ -142,6 +146,9 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
 
         Returns:
             The record, or `None` if there was nothing to fold.
+
+        Raises:
+            ValueError: The thread is waiting at an interrupt, or has a step half done.
         """
         return drive(self._compact(graph, config, focus))
 
@@ -164,7 +171,8 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
 
     def _measure(self, source: Any, config: RunnableConfig) -> Flow[Reading]:
         if isinstance(source, Pregel):
-            state, _ = yield from self._checkpointed(source, config)
+            snapshot, _ = yield from self._checkpointed(source, config)
+            state = snapshot.values
         else:
             _require_messages(state := source, self._messages_key, {})
         docs = self._documents(state)
@@ -173,11 +181,11 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
 
     def _checkpointed(
         self, graph: Pregel[Any, Any, Any, Any], config: RunnableConfig
-    ) -> Flow[tuple[Any, Channels]]:
-        state = (yield io(graph.get_state, graph.aget_state, config)).values
+    ) -> Flow[tuple[StateSnapshot, Channels]]:
+        snapshot = yield io(graph.get_state, graph.aget_state, config)
         channels = {name: c for name, c in graph.channels.items() if isinstance(c, BaseChannel)}
-        _require_messages(state, self._messages_key, channels)
-        return state, channels
+        _require_messages(snapshot.values, self._messages_key, channels)
+        return snapshot, channels
 
     def _messages(self, state: Any) -> list[BaseMessage]:
         return as_messages(read(state, self._messages_key) or [])
@@ -200,12 +208,13 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
     def _compact(
         self, graph: Pregel[Any, Any, Any, Any], config: RunnableConfig, focus: str | None
     ) -> Flow[Compaction | None]:
-        state, channels = yield from self._checkpointed(graph, config)
-        inside = as_inside(graph, config)
+        snapshot, channels = yield from self._checkpointed(graph, config)
+        require_whole_step(snapshot)
+        state, inside = snapshot.values, as_inside(graph, config)
         update = yield from self._update(state, inside, graph.store, channels, "requested", focus)
         if "compactions" not in update:
             return None
-        yield io(graph.update_state, graph.aupdate_state, config, update)
+        yield from write_state(graph, config, update)
         record: Compaction = update["compactions"][-1]
         return record
 
@@ -219,11 +228,8 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
         focus: str | None = None,
     ) -> Flow[dict[str, Any]]:
         given, records = self._messages(state), read(state, "compactions") or ()
-        messages, rewrites = given, not self._keep_transcript
-        nested = rewrites and in_subgraph(config)
-        if nested:
-            drop_forged_marks(given, records, ThreadStorage.of(config, store))
-            messages = subgraphs.from_parent(given)
+        rewrites = not self._keep_transcript
+        messages = _as_last_left(given, records, config, store) if rewrites else given
         carriers = _carriers(docs := self._documents(state))
         call = self._open(state, [*carriers, *messages], config, store)
         draft = yield from call.draft(any_size=True, rewrites=rewrites)
@@ -231,15 +237,11 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
         plan = yield from call.admit(draft, reason, focus)
 
         update: dict[str, Any] = {}
-        new = messages
-        if rewrites and plan.record:
-            new = _rewritten(plan, len(carriers))
-            new = subgraphs.for_parent(messages, new, plan.record["id"]) if nested else new
+        new = _rewritten(plan, messages, len(carriers)) if rewrites and plan.record else messages
         if new is not given:
+            key = self._messages_key
             try:
-                update[self._messages_key] = rewriting(
-                    config, channels, self._messages_key, given, new
-                )
+                update[key] = rewriting(config, channels, key, given, new)
                 keep_out_of_stream(config, new)
             except ClashError:
                 only_recalls = plan.record and plan.record["reason"] == "recall"
@@ -247,11 +249,14 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
                     raise
                 plan = Plan(draft)  # Recalled passages are a help, and not worth a failure.
         self._expect_reply(plan.draft)
-        yield from call.hand_on(plan.draft) if reason is None else ()
+        if reason is None:
+            yield from call.hand_on(plan.draft)
         if self._documents_key and carriers and plan.draft.system[0] is not carriers[0]:
             kept = _surviving(docs, plan.draft.system[0])
             update[self._documents_key] = replacing(channels.get(self._documents_key), kept)
         if plan.record:
+            if records and not since_cleared(records, messages):
+                cast(dict[str, Any], plan.record)["first"] = True
             lost = [m for m in plan.touched if rewrites or m in carriers]
             yield from self._publish(call, plan.record, lost, channels)
         if added := call.for_state:
@@ -311,7 +316,20 @@ def _carriers(docs: Sequence[Document | str]) -> list[BaseMessage]:
     return [SystemMessage(documents(docs))] if docs else []
 
 
-def _rewritten(plan: Plan, skip: int) -> list[BaseMessage]:
+def _as_last_left(
+    messages: list[BaseMessage],
+    records: Sequence[Compaction],
+    config: RunnableConfig,
+    store: BaseStore | None,
+) -> list[BaseMessage]:
+    """The rewritten transcript and what is new, though a parent or a client resent it all."""
+    if in_subgraph(config):
+        drop_forged_marks(messages, records, ThreadStorage.of(config, store))
+        messages = subgraphs.from_parent(messages)
+    return without_repeats(messages, records)
+
+
+def _rewritten(plan: Plan, old: Sequence[BaseMessage], skip: int) -> list[BaseMessage]:
     """The new transcript, in which each edited message says where its original is."""
     assert plan.record
     saved_in = plan.record["id"]
@@ -323,7 +341,10 @@ def _rewritten(plan: Plan, skip: int) -> list[BaseMessage]:
         # `marked` vouches for the messages that the view has made.
         return marked(message) if marks and "type" not in message.model_fields_set else message
 
-    return [*map(kept, (*plan.draft.system[skip:], *plan.draft.messages))]
+    new = [*map(kept, (*plan.draft.system[skip:], *plan.draft.messages))]
+    return (
+        subgraphs.for_parent(old, new, saved_in) if in_subgraph(plan.draft.request.config) else new
+    )
 
 
 def _surviving(docs: Sequence[Document | str], carrier: BaseMessage) -> list[Document | str]:

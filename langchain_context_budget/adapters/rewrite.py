@@ -41,9 +41,12 @@ def rewriting(
     """The update for the state's messages, which are under `key`."""
     channel = channels.get(key)
     if channel is None or _merges_by_id(channel):
-        return [_remove_all(), *new] if writes_first(config, channels) else _in_place(old, new)
+        if not writes_first(config, channels):
+            return _in_place(old, new)
+        if channel is None or not _share_ids(new) or _keeps_shared_ids(channel):
+            return [_remove_all(), *new]
     if not runs_alone(channels):
-        raise _clash(f"its `{key}` reducer can only append")
+        raise _clash(f"its `{key}` reducer cannot replace the messages")
     return replacing(channel, new)
 
 
@@ -57,12 +60,24 @@ def _merges_by_id(channel: BaseChannel[Any, Any, Any]) -> bool:
     return not trial.get()
 
 
+def _keeps_shared_ids(channel: BaseChannel[Any, Any, Any]) -> bool:
+    """`add_messages` takes a new list as it is. The reducer for a `DeltaChannel` does not."""
+    trial = channel.from_checkpoint([])
+    trial.update([[_remove_all(), HumanMessage("", id="trial"), HumanMessage("", id="trial")]])
+    return len(trial.get()) == 2
+
+
+def _share_ids(messages: Sequence[BaseMessage]) -> bool:
+    """They do as `subgraphs.for_parent` leaves them."""
+    return len({message.id for message in messages}) < len(messages)
+
+
 def _in_place(old: Sequence[BaseMessage], new: Sequence[BaseMessage]) -> list[BaseMessage]:
     """Replace and remove by id, which leaves alone whatever a parallel node appends.
 
     `add_messages` cannot insert, so the digest and its bridges take the ids of folded messages.
     """
-    if len({message.id for message in new}) < len(new):  # As `for_parent` leaves them.
+    if _share_ids(new):
         raise ClashError(_OVER_PARENTS)
     place = {message.id: at for at, message in enumerate(old)}
     if len(place) < len(old):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from langchain_core.messages import BaseMessage
 
+from langchain_context_budget.adapters.listeners import current_runtime
 from langchain_context_budget.adapters.recallable import refs_shed
 from langchain_context_budget.compaction.draft import Request
 from langchain_context_budget.compaction.records import Compaction
@@ -16,6 +17,7 @@ from langchain_context_budget.internals import Channels, channels_of
 from langchain_context_budget.messages.documents import documents_in
 from langchain_context_budget.messages.marks import marks_of, ref_of
 from langchain_context_budget.storage import originals
+from langchain_context_budget.storage.entries import ThreadStorage
 
 
 def save_for_recall(
@@ -35,7 +37,9 @@ def save_for_recall(
     given = yield from request.given(shed)
     if kept := [m for m in given if documents_in(m) or (m.content and ref_of(m) in lacking)]:
         record["saved"] = True
-        yield from originals.save(request.storage, record, kept)
+        runtime = current_runtime()  # `recall` reads the graph's store, and not a wrapper's own.
+        storage = ThreadStorage.of(request.config, runtime.store) if runtime else request.storage
+        yield from originals.save(storage, record, kept)
 
 
 def _messages_in(channels: Channels) -> Iterator[BaseMessage]:

@@ -111,11 +111,12 @@ def _recall(
         return page
     if not query:
         return f"Nothing that was cut has ref={one_line(ref, 40)!a}. Try a query.{missing}"
-    notes = yield from hidden_notes(storage, records, _digest_in(history, records).hidden)
+    # With nothing of what was shed, the messages have been cleared since the notes were taken.
+    hidden = _digest_in(history, records).hidden if shed or missing else ()
+    notes = yield from hidden_notes(storage, records, hidden)
     sources = [*(source for one in shed for source in one.sources), *notes]
-    return (
-        _answer(storage.thread, query, sources, tokens, count) or "Nothing that was cut matches."
-    ) + missing
+    answer = _answer(storage.thread, query, sources, tokens, count)
+    return (answer or "Nothing that was cut matches.") + missing
 
 
 def _digest_in(history: History, records: Sequence[Compaction]) -> Digest:

@@ -22,7 +22,8 @@ from langchain_context_budget.storage import originals
 from langchain_context_budget.storage.entries import ThreadStorage, on_forget
 
 _CACHED_CHARACTERS = 128 * 2**20
-_EDITS = ("media", "tool_results", "documents", "clip", "excerpt", "reasoning")
+_STUBS = ("media", "tool_results", "clip", "excerpt")
+_EDITS = (*_STUBS, "documents", "reasoning")
 
 
 class Said(NamedTuple):
@@ -51,8 +52,7 @@ class _Folded:
         """Put them in the order in which they folded. A stubbed result was saved before that."""
         by_ref = {one.ref: one for one in saved}
         by_id = by_ref | {one.message.id: one for one in saved if one.message.id}
-        steps = (s for record in rewrites for s in record["steps"] if s["step"] not in _EDITS)
-        turns = [by_id[id] for step in steps for id in step["ids"] if id in by_id]
+        turns = [by_id[id] for record in rewrites for id in folded_by(record) if id in by_id]
         placed = {one.ref for one in turns}
         return cls(turns, [one for one in saved if one.ref not in placed], by_ref)
 
@@ -88,7 +88,7 @@ class Earlier:
         ]
         rewrites = [
             record
-            for record in records
+            for record in since_cleared(records, history.messages)
             if record["view"] is None and any(step["ids"] for step in record["steps"])
         ]
         needed = [
@@ -130,6 +130,37 @@ class Earlier:
     def sources(self) -> list[Source]:
         """All that can be recalled of it."""
         return [*_sources(self.before), *self.folded.sources, *_sources(self.after)]
+
+
+def folded_by(record: Compaction) -> dict[str, str]:
+    """The ref of each message that a rewrite took out of the transcript, by its id."""
+    steps = [s for s in record["steps"] if s["step"] not in _EDITS and record["view"] is None]
+    return {
+        id: ref
+        for step in steps
+        for id, ref in zip(step["ids"], step.get("refs", step["ids"]), strict=True)
+    }
+
+
+def since_cleared(
+    records: Sequence[Compaction], messages: Sequence[BaseMessage]
+) -> Sequence[Compaction]:
+    """The records of the present conversation, in a thread whose messages may have been cleared.
+
+    It has been cleared if nothing is left of the digest or the stubs that rewrites put in it. The
+    first record after that is marked `first`.
+    """
+    start = max((at for at, record in enumerate(records) if record.get("first")), default=0)
+    records = records[start:]
+    rewrites = [record for record in records if record["view"] is None]
+    digests = {record["digest"] for record in rewrites if record["digest"]}
+    steps = {step["step"] for record in rewrites[-1:] for step in record["steps"]}
+    if not digests and steps.isdisjoint(_STUBS):
+        return records
+    is_left = any(
+        marks_of(message).keys() - {"pinned"} or message.text in digests for message in messages
+    )
+    return records if is_left else []
 
 
 def saved_beside(record: Mapping[str, Any]) -> list[str]:

@@ -62,6 +62,15 @@ def test_a_document_that_the_first_of_two_calls_of_compact_shed():
     assert FACT in state["messages"][-2].text
 
 
+@pytest.mark.parametrize("graphs_store", [InMemoryStore, lambda: None], ids=["another", "none"])
+def test_a_document_that_a_wrapper_with_a_store_of_its_own_shed(graphs_store):
+    llm = BudgetedChatModel(searching(), summarizer=Prompts(), store=InMemoryStore())
+    pages = [f"{FACT} {prose(900)}", *(f"{QUESTION} {prose(900, n)}" for n in range(4))]
+    agent = create_agent(llm, [recall_tool()], system_prompt=documents(pages), store=graphs_store())
+    state = agent.invoke({"messages": QUESTION}, thread("1"))
+    assert FACT in state["messages"][-2].text
+
+
 @both
 @pytest.mark.parametrize("entry", ["wrapper", "middleware", "node keeping the transcript"])
 def test_when_a_caller_hands_back_only_the_text(entry, sync):

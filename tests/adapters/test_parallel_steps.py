@@ -3,6 +3,7 @@
 from typing import TypedDict
 
 import pytest
+from deepagents import DeepAgentState
 from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -61,6 +62,21 @@ def test_a_subgraph_with_no_reducer_leaves_no_digest_in_its_parent():
     messages = talk(around(child, MessagesState))["messages"]
     assert len(messages) == 2 * TURNS and not digests(messages)
     assert 0 < len(prompts) <= built_once() + 1
+
+
+def test_a_subgraph_whose_reducer_merges_equal_ids_still_has_its_digest():
+    model, prompts = ScriptedChatModel(window=3_000), Prompts()
+
+    class State(DeepAgentState):
+        compactions: list
+
+    def answer(state):
+        return {"messages": [model.invoke(state["messages"])]}
+
+    child = graph_with(CompactionNode(model, summarizer=prompts), answer, State)
+    messages = talk(around(child))["messages"]
+    assert digests(model.requests[-1])
+    assert len(messages) == 2 * TURNS and not digests(messages)
 
 
 @both

@@ -84,9 +84,8 @@ def test_two_threads_never_see_or_recall_each_others_text(entry, store):
 def test_another_threads_records_open_nothing():
     store, config = InMemoryStore(), new_thread()
     state = worker("node", store, "extractive")[0].invoke({"messages": history()}, config)
-    stolen = {"messages": [HumanMessage("Hello.")], "compactions": state["compactions"]}
-    assert "kiln_7" in recaller(stolen, config, store)(query="kiln_7")
-    assert "kiln_7" not in recaller(stolen, new_thread(), store)(query="kiln_7")
+    assert "kiln_7" in recaller(state, config, store)(query="kiln_7")
+    assert "kiln_7" not in recaller(state, new_thread(), store)(query="kiln_7")
 
 
 @pytest.mark.parametrize("config", [None, thread("1")], ids=["no id", "the same id"])
