@@ -13,7 +13,7 @@ turns stay or go whole; and without a new record the view stays as it was, so th
 extends the one before.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -33,13 +33,11 @@ from langchain_context_budget.compaction.steps.custom import name_of, run_custom
 from langchain_context_budget.compaction.steps.drop_reasoning import drop_stale_reasoning
 from langchain_context_budget.compaction.steps.excerpt import excerpt
 from langchain_context_budget.compaction.steps.fold_turns import Fold, shrink_digest
-from langchain_context_budget.compaction.steps.shed_documents import (
-    shed_documents,
-)
+from langchain_context_budget.compaction.steps.shed_documents import shed_documents
 from langchain_context_budget.compaction.steps.shed_media import shed_media
 from langchain_context_budget.compaction.steps.stub_results import stub_tool_results
 from langchain_context_budget.compaction.targets import digest_cost, floor_of, tail_of, targets_for
-from langchain_context_budget.compaction.view import View
+from langchain_context_budget.compaction.view import FORCING, View
 from langchain_context_budget.digest.jobs import Jobs
 from langchain_context_budget.digest.summarizer import Summarizer
 from langchain_context_budget.digest.writer import PART_TOKENS, RATIO
@@ -119,9 +117,7 @@ class Policy:
             draft = done[-1].shed.draft if done else draft
         if draft.metered.budget.background and not done:
             yield from self._prepare(draft)
-        if reason not in ("requested", "overflow") and (
-            shed := (yield from self._recall(draft, done))
-        ):
+        if reason not in FORCING and (shed := (yield from self._recall(draft, done))):
             reason = reason if done else "recall"
             done.append(Done("recall", draft, shed))
         return (yield from plan_of(done, reason)) if done and reason else Plan(draft)
@@ -160,12 +156,10 @@ class Policy:
         for step in steps:
             if step == "turns":
                 shed = yield from self._fold(draft, sent, targets, reason, focus)
+            elif isinstance(step, str):
+                shed = STEPS[step](draft, targets)
             else:
-                shed = (
-                    STEPS[step](draft, targets)
-                    if isinstance(step, str)
-                    else run_custom(draft, step)
-                )
+                shed = run_custom(draft, step)
             if shed:
                 done.append(Done(name_of(step), draft, shed))
                 draft = shed.draft
@@ -184,48 +178,28 @@ class Policy:
     ) -> Flow[Shed | None]:
         """Fold all but the last turns, paying only for notes that have not been written already."""
         start, deepest = tail_of(draft, targets, reason)
-        outline, request, summarizer = draft.outline, draft.request, self._summarizer
-        going = [at for at in range(start) if at not in outline.staying and at not in outline.ours]
-        recalls = [at for at in outline.ours if at < start and outline.traits[at].ours == "recall"]
-        if not going or not _is_worth_folding(
-            draft, targets, draft.cost([*going, *recalls]), reason
-        ):
+        if not _is_worth_folding(draft, targets, start, reason):
             return None
+        summarizer, jobs = self._summarizer, self._jobs
         fold = Fold(draft, targets.digest, deepest, focus)
-        storage, backlog, count = request.storage, fold.backlog, fold.count(start)
-        can_wait = reason == "trigger"
-        in_background = can_wait and draft.metered.budget.background and not summarizer.free
-        patience = summarizer.patience(_PATIENCE)
+        backlog, count = fold.backlog, fold.count(start)
+        can_wait, patience = reason == "trigger", summarizer.patience(_PATIENCE)
+
         if not can_wait:  # What is being written in the background may be enough.
-            yield from self._jobs.wait(storage, backlog, patience)
-        ready = yield from self._jobs.ready(storage, backlog)
+            yield from jobs.wait(backlog, patience)
+        ready = yield from jobs.ready(backlog)
         if ready.parts and (reason != "requested" or ready.end >= count):
             shed = yield from fold.shed(ready, fold.start(ready.end), summarizer.name)
-            enough = shed.draft.tokens <= (
-                targets.start if ready.sliding else min(targets.worthwhile, targets.start)
-            )
-            if ready.end >= count or (enough and shed.draft.fits):
+            enough = targets.start if ready.sliding else min(targets.worthwhile, targets.start)
+            if ready.end >= count or (shed.draft.tokens <= enough and shed.draft.fits):
                 return shed
-        if in_background:
-            yield from self._jobs.prepare(
-                storage, backlog, ready, count, draft.metered, request.config
-            )
+        if can_wait and draft.metered.budget.background and not summarizer.free:
+            yield from jobs.prepare(backlog, ready, count)
             raise _Postponed
-        cached = (
-            (yield from fold.cached(sent, start))
-            if summarizer.is_owner and reason != "overflow"
-            else None
-        )
-        written = yield from self._jobs.write(
-            storage,
-            backlog,
-            count,
-            draft.metered,
-            request.config,
-            cached,
-            patience=patience,
-            can_wait=can_wait,
-        )
+
+        from_cache = summarizer.is_owner and reason != "overflow"
+        cached = (yield from fold.cached(sent, start)) if from_cache else None
+        written = yield from jobs.write(backlog, count, cached, patience, can_wait=can_wait)
         if not written:
             raise _Postponed
         start = start if written.end == count else fold.start(written.end)
@@ -237,54 +211,40 @@ class Policy:
         if not near or self._summarizer.free or "turns" not in draft.metered.budget.steps:
             return
         yield HEAVY
-        targets, request = targets_for(draft), draft.request
+        targets = targets_for(draft)
         start, deepest = tail_of(draft, targets, "trigger")
         fold = Fold(draft, targets.digest, deepest)
-        ready, count = (
-            (yield from self._jobs.ready(request.storage, fold.backlog)),
-            fold.count(start),
-        )
-        if draft.cost(fold.positions[ready.end : count]) >= max(
-            min(PART_TOKENS * RATIO, targets.free // 5), targets.free // 16, 1
-        ):
-            yield from self._jobs.prepare(
-                request.storage, fold.backlog, ready, count, draft.metered, request.config
-            )
+        ready = yield from self._jobs.ready(fold.backlog)
+        count = fold.count(start)
+        one_part = max(min(PART_TOKENS * RATIO, targets.free // 5), targets.free // 16, 1)
+        if draft.cost(fold.positions[ready.end : count]) >= one_part:
+            yield from self._jobs.prepare(fold.backlog, ready, count)
 
     def _recall(self, draft: Draft, done: Sequence[Done]) -> Flow[Shed | None]:
         """Recall for the user's newest message, once, if anything was shed and there is room."""
         has_shed = done or draft.view.changes_history or draft.request.records
-        if (
-            not has_shed
-            or not draft.metered.budget.auto_recall
-            or not draft.messages
-            or not voice_of(draft.messages[-1])
-        ):
+        if not (has_shed and draft.metered.budget.auto_recall):
+            return None
+        if not (draft.messages and voice_of(draft.messages[-1])):
             return None
         yield HEAVY
-        outline, at = draft.outline, draft.outline.newest
-        if (
-            at is None
-            or at < outline.unseen
-            or any(n > at for n in outline.unseen_results)
-            or outline.roles[at] != "user"
-        ):
-            return None
-        if any(
-            marks_of(m).get("role") == "recall"
-            for m in draft.messages[max(outline.unseen - 2, 0) :]
-        ):
-            return None
         spare = draft.room.limit - draft.tokens - draft.estimate.margin
-        tokens = min(
-            int(draft.room.limit * _RECALLED), _MOST_RECALLED, spare * 5 // 6 - _RECALL_FRAME
-        )
-        shed = (
-            (yield from add_recalled(draft, at, tokens, self._summarizer))
-            if tokens >= _LEAST_RECALLED
-            else None
-        )
+        share = min(int(draft.room.limit * _RECALLED), _MOST_RECALLED)
+        tokens = min(share, spare * 5 // 6 - _RECALL_FRAME)
+        if (at := _awaiting_recall(draft)) is None or tokens < _LEAST_RECALLED:
+            return None
+        shed = yield from add_recalled(draft, at, tokens, self._summarizer)
         return shed if shed and shed.draft.fits else None
+
+
+def _awaiting_recall(draft: Draft) -> int | None:
+    """The user's new message, unless work on it has begun or it has had its recall."""
+    outline, at = draft.outline, draft.outline.newest
+    if at is None or at < outline.unseen or outline.roles[at] != "user":
+        return None
+    begun = any(result > at for result in outline.unseen_results)
+    recent = draft.messages[max(outline.unseen - 2, 0) :]
+    return None if begun or any(marks_of(m).get("role") == "recall" for m in recent) else at
 
 
 def _may_restore(draft: Draft) -> bool:
@@ -297,11 +257,8 @@ def _may_restore(draft: Draft) -> bool:
 def _restore(draft: Draft) -> list[Done]:
     """Go back to the whole history if it is under the trigger, as after one large prompt."""
     whole = draft.under(View(prefix=draft.view.prefix))
-    if (
-        not whole.fits
-        or whole.tokens > _RESTORE_UNDER * draft.room.trigger
-        or (whole.system, [*whole.messages]) == (draft.system, [*draft.messages])
-    ):
+    same = (whole.system, [*whole.messages]) == (draft.system, [*draft.messages])
+    if same or not whole.fits or whole.tokens > _RESTORE_UNDER * draft.room.trigger:
         return []
     done = [Done("restore", draft, Shed(whole, []))]
     # Nothing differs from the transcript now, but its replies were signed under the old view.
@@ -325,55 +282,57 @@ def _make_room(draft: Draft) -> tuple[Draft, Targets, list[Done]]:
 
     Gives the draft to shed from, its targets, and what was done.
     """
-    targets, outline = targets_for(draft), draft.outline
-    done: list[Done] = []
-    trigger, newest = draft.room.trigger, outline.newest
-    if targets.floor <= trigger and targets.free >= 0:
-        return draft, targets, done
-    excess = targets.floor - int(trigger * _PROTECTED_DOWN_TO)
-    spoken = [at for at in outline.protected if outline.roles[at] == "user"]
-    if targets.free < 0 and draft.metered.budget.oversized == "excerpt":
+    targets = targets_for(draft)
+    if targets.floor <= draft.room.trigger and targets.free >= 0:
+        return draft, targets, []
+    budget, done = draft.metered.budget, list[Done]()
+    excess = targets.floor - int(draft.room.trigger * _PROTECTED_DOWN_TO)
+    if budget.oversized == "excerpt":
+        spoken = [at for at in draft.outline.protected if draft.outline.roles[at] == "user"]
         for at in sorted(spoken, key=lambda at: -draft.cost([at])):
-            if targets.free < 0 and (
-                shed := excerpt(draft, at, max(draft.cost([at]) - excess, trigger // 8))
-            ):
+            tokens = max(draft.cost([at]) - excess, draft.room.trigger // 8)
+            if targets.free < 0 and (shed := excerpt(draft, at, tokens)):
                 done.append(Done("excerpt", draft, shed))
                 excess -= draft.tokens - shed.draft.tokens
                 draft, targets = shed.draft, targets_for(shed.draft)
-    if "turns" not in draft.metered.budget.steps:
-        return draft, targets, done
-    # What piles up goes oldest first, before it makes every call a compaction.
-    results = [at for at in sorted(outline.kept) if draft.origins[at] in draft.protection.results]
-    piled = sorted([*outline.reminders[:-1], *results[:-1]])
-    going = [at for at, freed in zip(piled, _sums(draft, piled), strict=False) if freed < excess]
-    if going:
-        draft = draft.releasing(going)
-        targets = targets_for(draft)
-    older = [
-        at
-        for at in draft.outline.protected
-        if at in results or (newest is not None and at < newest)
-    ]
-    # A message that fitted before is not given up for a long new one, which is refused instead.
-    passing = (
-        max(draft.cost([newest]) - _SHORT_MESSAGE, 0)
-        if newest is not None and newest >= outline.unseen
-        else 0
-    )
-    for at in sorted(older, key=lambda at: (at < outline.unseen, -draft.cost([at]))):
-        refused = at >= outline.unseen and draft.cost([at]) > _SHORT_MESSAGE
-        if targets.free + (0 if refused else passing) < 0 and (refused or at < outline.unseen):
-            draft = draft.releasing([at])
-            targets = targets_for(draft)
+    if "turns" in budget.steps:
+        draft, targets = _release(draft, targets, excess)
     return draft, targets, done
 
 
-def _sums(draft: Draft, positions: Sequence[int]) -> Iterable[int]:
-    return accumulate((draft.cost([at]) for at in positions), initial=0)
+def _release(draft: Draft, targets: Targets, excess: int) -> tuple[Draft, Targets]:
+    """Stop protecting what has piled up, and then older messages that leave no room."""
+    outline, newest = draft.outline, draft.outline.newest
+    # Reminders and kept results go oldest first, before they make every call a compaction.
+    results = [at for at in sorted(outline.kept) if draft.origins[at] in draft.protection.results]
+    piled = sorted([*outline.reminders[:-1], *results[:-1]])
+    freed = accumulate((draft.cost([at]) for at in piled), initial=0)
+    if going := [at for at, before in zip(piled, freed, strict=False) if before < excess]:
+        draft = draft.releasing(going)
+        targets = targets_for(draft)
+    # A message that fitted before is not given up for a long new one, which is refused instead.
+    is_new = newest is not None and newest >= outline.unseen
+    passing = max(draft.cost([newest or 0]) - _SHORT_MESSAGE, 0) if is_new else 0
+    older = [at for at in draft.outline.protected if at in results or at < (newest or 0)]
+    for at in sorted(older, key=lambda at: (at < outline.unseen, -draft.cost([at]))):
+        if at < outline.unseen:
+            must_go = targets.free + passing < 0
+        else:  # It was refused, and the user has moved on.
+            must_go = targets.free < 0 and draft.cost([at]) > _SHORT_MESSAGE
+        if must_go:
+            draft = draft.releasing([at])
+            targets = targets_for(draft)
+    return draft, targets
 
 
-def _is_worth_folding(draft: Draft, targets: Targets, size: int, reason: Reason) -> bool:
-    """Whether to fold this many tokens, judged before the notes are paid for."""
+def _is_worth_folding(draft: Draft, targets: Targets, start: int, reason: Reason) -> bool:
+    """Whether to fold all before `start`, judged before the notes are paid for."""
+    outline = draft.outline
+    going = [at for at in range(start) if at not in outline.staying and at not in outline.ours]
+    if not going:
+        return False
+    recalls = [at for at in outline.ours if at < start and outline.traits[at].ours == "recall"]
+    size = draft.cost([*going, *recalls])
     growth = min(targets.digest.total - digest_cost(draft), size // 3)
     if reason == "trigger":
         return draft.tokens - size + growth <= targets.worthwhile

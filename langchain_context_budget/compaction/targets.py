@@ -22,6 +22,8 @@ _LOW_WATER = 0.28
 _LEAST_GAIN = 0.2
 _WORTH_STARTING = 0.95
 _CLIPPED = 50
+_USUAL_TRIGGER = 0.8
+"""Those shares are for this trigger. A lower one scales them down with it."""
 
 
 def targets_for(draft: Draft) -> Targets:
@@ -36,14 +38,12 @@ def targets_for(draft: Draft) -> Targets:
         free = free * kept // (kept + max(sample.margin - margin, 0))
     span = int(max(free, 0) * budget.trigger)
     # One long user message does not shrink the digest for good, unless it must.
-    digest = _sizes(int((span + draft.cost(outline.held)) / 0.8), budget.digest_words).within(
-        free * 3 // 5
-    )
-    room = int(span / 0.8)
+    sizes = _sizes(int((span + draft.cost(outline.held)) / _USUAL_TRIGGER), budget.digest_words)
+    digest = sizes.within(free * 3 // 5)
+    room = int(span / _USUAL_TRIGGER)
     tail = max(int(room * _TAIL), min(span // 4, _LEAST_TAIL))
-    low = floor + min(
-        max(int(room * _LOW_WATER), digest_cost(draft) + tail + span // 8), span * 3 // 4
-    )
+    deep = max(int(room * _LOW_WATER), digest_cost(draft) + tail + span // 8)
+    low = floor + min(deep, span * 3 // 4)
     start, worthwhile = floor + int(span * _WORTH_STARTING), draft.tokens - int(room * _LEAST_GAIN)
     return Targets(floor, free, floor + span, low, tail, start, worthwhile, digest)
 
@@ -61,9 +61,8 @@ def floor_of(draft: Draft) -> tuple[int, int]:
     if least.easy:
         return tokens, margin
     # A pin keeps its whole turn, but the rest of that turn can be clipped.
-    left = tokens - _clipping_saves(
-        least, (outline.staying - outline.protected) | results_beside_words(least)
-    )
+    clippable = (outline.staying - outline.protected) | results_beside_words(least)
+    left = tokens - _clipping_saves(least, clippable)
     return left, margin * left // tokens
 
 
@@ -83,17 +82,14 @@ def tail_of(draft: Draft, targets: Targets, reason: Reason) -> tuple[int, int]:
     """
     outline, most = draft.outline, max(draft.metered.budget.keep_turns, 1)
     after = -1 if outline.digest is None else outline.digest
-    own = [
-        turn for turn in outline.turns[-most - 2 :] if turn.start > after and {*turn} - outline.ours
-    ]
+    last = outline.turns[-most - 2 :]
+    own = [turn for turn in last if turn.start > after and {*turn} - outline.ours]
     if not own:
         return 0, 0
     room = targets.high - targets.floor
     for_unseen = max(room - targets.digest.total, targets.tail)
     digest = min(targets.digest.total, digest_cost(draft) + targets.free // 8)
-    for_work = (
-        targets.free - digest if reason == "trigger" else max(room, targets.free * 9 // 10) - digest
-    )
+    for_work = (targets.free if reason == "trigger" else max(room, targets.free * 9 // 10)) - digest
     answered = _answered(outline)
     kept = 0
     start = latest = next(at for at in own[-1] if at not in outline.ours)
@@ -104,12 +100,8 @@ def tail_of(draft: Draft, targets: Targets, reason: Reason) -> tuple[int, int]:
             continue
         unseen, recent = turn.stop > outline.unseen, back < most
         least = kept - _clipping_saves(draft, outline.unseen_results.intersection(loose))
-        pasted = (
-            recent
-            and cost > targets.tail
-            and outline.is_users(turn[-1])
-            and reason in ("trigger", "limit")
-        )
+        is_long = cost > targets.tail and outline.is_users(turn[-1])
+        pasted = recent and is_long and reason in ("trigger", "limit")
         if (pasted and reason == "trigger") or ((pasted or answered in turn) and kept <= for_work):
             start = latest = turn.start
         elif recent and least <= (for_unseen if unseen else targets.tail):

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
 
 from langchain_context_budget.digest import excerpts, prompts
 from langchain_context_budget.digest.answers import Answer
@@ -17,6 +18,8 @@ from langchain_context_budget.messages.history import hash_of
 from langchain_context_budget.messages.quoting import quoted
 from langchain_context_budget.messages.text import Count, whole_sentences
 from langchain_context_budget.messages.turns import foreign_summary, voice_of
+from langchain_context_budget.metering.model import MeteredModel
+from langchain_context_budget.storage.entries import ThreadStorage
 
 type Numbered = Sequence[tuple[int, BaseMessage]]
 """Messages, each with the number of its turn."""
@@ -50,6 +53,11 @@ class Part:
         replies = (prompts.Reply.of(answer.text) for answer in self.answers if answer.text)
         return [replace(r, notes=whole_sentences(r.notes, 2 * self.tokens, count)) for r in replies]
 
+    def is_trimmed(self, count: Count) -> bool:
+        """Whether any of its notes were cut."""
+        whole = [prompts.Reply.of(answer.text) for answer in self.answers if answer.text]
+        return whole != self.replies(count)
+
     def notes(self, count: Count) -> str:
         """The notes in those replies."""
         return "\n".join(filter(None, (reply.notes for reply in self.replies(count))))
@@ -60,6 +68,9 @@ class Backlog:
     """The messages after a digest, oldest first.
 
     Attributes:
+        storage: Where the thread's notes are stored.
+        owner: The budgeted model, as this call knows it.
+        config: The call's config.
         refs: The ref of each.
         turns: The number of each one's turn in the conversation.
         staying: Those of them that stay in view for good, and so need not be quoted.
@@ -71,16 +82,23 @@ class Backlog:
     """
 
     digest: Digest
+    storage: ThreadStorage
+    owner: MeteredModel
+    config: RunnableConfig
     refs: Sequence[str]
     turns: Sequence[int]
     staying: Collection[int]
     task: str
     instructions: str
     sizes: Sizes
-    count: Count
     read: Callable[[int], Flow[Numbered]]
     reread: Callable[[tuple[str, int, int]], Flow[Numbered]]
     context: Callable[[], Flow[tuple[str, str]]]
+
+    @property
+    def count(self) -> Count:
+        """Counts the tokens of a text, as the budgeted model does."""
+        return self.owner.meter.count
 
     @cached_property
     def keys(self) -> list[str]:
@@ -97,17 +115,12 @@ class Backlog:
             revised: Shorter forms of the oldest notes, and notes on turns that were left unread.
         """
         digest = self._revised(revised)
-        inherited = [foreign_summary(m) for _, m in messages if voice_of(m) == "summary"]
-        digest = replace(
-            digest, notes=[*digest.notes, *(Notes(quoted(text)) for text in inherited)]
-        )
+        inherited = {at: m for at, (_, m) in enumerate(messages) if voice_of(m) == "summary"}
+        theirs = [Notes(quoted(foreign_summary(message))) for message in inherited.values()]
+        digest = replace(digest, notes=[*digest.notes, *theirs])
+        unquoted = {*self.staying, *inherited}
         for part in parts:
-            span = range(part.start, part.end)
-            going = [
-                messages[at]
-                for at in span
-                if at not in self.staying and voice_of(messages[at][1]) != "summary"
-            ]
+            going = [messages[at] for at in range(part.start, part.end) if at not in unquoted]
             digest = self._with(digest, part, going)
         names = [*dict.fromkeys([*names_in([m for _, m in messages]), *digest.names])]
         turns = max(digest.turns, *(turn for turn, _ in messages[-1:]), 0)
@@ -137,9 +150,8 @@ class Backlog:
             return replace(digest, notes=notes, said=(), now="")
         if part.failure:
             unread = self.refs[part.start], part.end - part.start, self.turns[part.start]
-            notes += self._excerpts(
-                quotes, max(part.tokens, int(self.sizes.notes * _STAND_IN_SHARE)), unread
-            )
+            tokens = max(part.tokens, int(self.sizes.notes * _STAND_IN_SHARE))
+            notes += self._excerpts(quotes, tokens, unread)
             replies = []
         said = self._said(digest.said, quotes, replies, going)
         return replace(digest, notes=notes, said=said, now=replies[-1].now if replies else "")
@@ -159,9 +171,8 @@ class Backlog:
     ) -> list[Quote]:
         """The user's rules: the summarizer's choice, checked, or where it made none, code's."""
         if not replies or any(reply.rules is None for reply in replies):
-            return excerpts.choose(
-                [*earlier, *filter(excerpts.is_users, quotes)], self.sizes.said, self.count
-            )
+            spoken = [*earlier, *filter(excerpts.is_users, quotes)]
+            return excerpts.choose(spoken, self.sizes.said, self.count)
         lapsed = {turn for reply in replies for turn in reply.lapsed}
         rules = prompts.checked([rule for reply in replies for rule in reply.rules or ()], going)
         answers = [quote for quote in quotes if quote.speaker == excerpts.PERSON]

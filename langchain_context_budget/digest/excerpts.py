@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage
 
-from langchain_context_budget.messages.cuts import sentence_ends
+from langchain_context_budget.messages.cuts import characters, sentence_ends
 from langchain_context_budget.messages.outcomes import is_persons_answer, outcome_of
 from langchain_context_budget.messages.quoting import quoted
 from langchain_context_budget.messages.text import (
@@ -134,11 +134,7 @@ def _opening(text: str, *, own: bool) -> str:
 
     Those are taken only from ahead of anything that may open pasted text.
     """
-    length = (
-        _WHOLE
-        if text.isascii()
-        else _WHOLE * len(text[:_WHOLE]) // len(text[:_WHOLE].encode(errors="replace"))
-    )
+    length = characters(text[:_WHOLE], _WHOLE)
     paste = _PASTE.search(text, 10, _SCANNED) if own else None
     # A rule in what was pasted would read as the user's own.
     if len(text) <= (length // 2 if paste and RULE.search(text, paste.end(), length) else length):

@@ -13,6 +13,10 @@ from langchain_context_budget.messages.turns import role_of, speaker_of, user_wo
 
 TOKENS_PER_WORD = 1.5
 
+_ONLY_NOTES = ", not on the system prompt or recalled excerpts. Do not carry on, and call no tool"
+TURNS_ABOVE = f"the turns above{_ONLY_NOTES}"
+TURNS_AFTER_DIGEST = f"the turns above that follow the digest{_ONLY_NOTES}"
+
 _NOTES = """\
 Take notes on {subject}. An assistant will carry on, and answer questions about them, from your \
 notes alone.
@@ -71,10 +75,8 @@ class Reply:
     def of(cls, text: str) -> Reply:
         """Read the text of a reply."""
         parts = {tag: body.strip() for tag, body in _SECTION.findall(text)}
-        if not text.lstrip("`xml\n ").startswith("<notes>") and not parts.keys() >= {
-            "notes",
-            "rules",
-        }:
+        opens_right = text.lstrip("`xml\n ").startswith("<notes>")
+        if not opens_right and not ("notes" in parts and "rules" in parts):
             return cls(quoted(text).strip(), None, [], "")
         rules = parts["rules"].split("\n") if "rules" in parts else None
         lapsed = [*map(int, re.findall(r"\d{1,9}", parts.get("lapsed", "")))]
@@ -106,8 +108,8 @@ def for_notes(
         instructions=instructions,
         material=f"\n{material}" if material else "",
         words=words,
-        lapsed=_LAPSED * lapsed,
-        now=_NOW * now,
+        lapsed=_LAPSED if lapsed else "",
+        now=_NOW if now else "",
     )
 
 
@@ -135,12 +137,13 @@ def checked(rules: Sequence[str], turns: Sequence[tuple[int, BaseMessage]]) -> I
         pattern = re.compile(r"\s+".join(map(re.escape, words)))
         for turn, message, text in spoken:
             if found := pattern.search(text):
-                offset = max(found.start() - _LONGEST_RULE, 0)
-                ends = [
-                    offset + end
-                    for end in sentence_ends(text[offset : found.end() + _LONGEST_RULE])
-                ]
-                start = max((end for end in ends if end <= found.start()), default=offset)
-                end = min(end for end in ends if end >= found.end())
-                yield Quote(turn, speaker_of(message), quoted(text[start:end].strip()))
+                yield Quote(turn, speaker_of(message), quoted(_sentences_around(found)))
                 break
+
+
+def _sentences_around(found: re.Match[str]) -> str:
+    offset = max(found.start() - _LONGEST_RULE, 0)
+    near = found.string[offset : found.end() + _LONGEST_RULE]
+    ends = [offset + end for end in sentence_ends(near)]
+    start = max((end for end in ends if end <= found.start()), default=offset)
+    return found.string[start : min(end for end in ends if end >= found.end())].strip()

@@ -135,9 +135,9 @@ class Digest:
             f"<{tag}>\n{_HEADINGS.get(tag, '')}{text}\n</{tag}>\n"
             for tag, text in (*notes, *(item for item in rest.items() if item[1]))
         )
-        notice = _NOTICE + _HIDDEN * bool(self.hidden)
+        notice = _NOTICE + _HIDDEN if self.hidden else _NOTICE
         if recall_tool:
-            notice += _TOOL.format(recall_tool, ", and those notes" * bool(self.hidden))
+            notice += _TOOL.format(recall_tool, ", and those notes" if self.hidden else "")
         state = {
             "notes": [[n.kind, n.unread] for n in self.notes],
             "turns": self.turns,
@@ -190,9 +190,8 @@ def _shortened(notes: Notes, excess: int, count: Count) -> list[Notes]:
     if (tokens := count(notes.text) - excess - 1) <= 0:
         return []
     if notes.kind == "excerpts":
-        left = replace(
-            notes, text="\n".join(map(str, choose(quotes_in(notes.text), tokens, count)))
-        )
+        quotes = choose(quotes_in(notes.text), tokens, count)
+        left = replace(notes, text="\n".join(map(str, quotes)))
     else:
         lines = notes.text.split("\n")
         text = "\n".join(newest_within(lines, tokens, lambda line: count(line) + 1))

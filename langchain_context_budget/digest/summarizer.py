@@ -122,12 +122,10 @@ class Summarizer:
     def patience(self, usual: float) -> float:
         """How many seconds to wait for it: its client's `timeout` if it was given one."""
         fields = vars(self._model.llm) if self._model else {}
-        given = (
-            fields.get(name) for name in ("request_timeout", "default_request_timeout", "timeout")
-        )
-        return next(
-            (float(value) for value in given if isinstance(value, int | float) and value > 0), usual
-        )
+        for name in ("request_timeout", "default_request_timeout", "timeout"):
+            if isinstance(seconds := fields.get(name), int | float) and seconds > 0:
+                return seconds
+        return usual
 
     def ask(self, prompt: str, tokens: int, config: RunnableConfig) -> Flow[Answer]:
         """Send a prompt for a reply of about `tokens`. An error is retried once."""
@@ -209,9 +207,8 @@ class Summarizer:
                 output_tokens=usage.get("output_tokens", 0),
             )
             if self._model and isinstance(prompt, str) and self._was_truncated(prompt, reply):
-                return replace(
-                    answer, text="", failure="its provider truncated the request", too_long=True
-                )
+                failure = "its provider truncated the request"
+                return replace(answer, text="", failure=failure, too_long=True)
         return answer
 
     def _was_truncated(self, prompt: str, reply: AIMessage) -> bool:
@@ -234,13 +231,8 @@ class Summarizer:
         owner = self._owner
         llm, budget = next(_models_in(self._source), (owner.llm, owner.budget))
         if self.is_owner or not self._windows:
-            return MeteredModel(
-                llm,
-                Budget(
-                    window=owner.limits.window,
-                    tokenizer=(owner.budget if llm is owner.llm else budget).tokenizer,
-                ),
-            )
+            tokenizer = (owner.budget if llm is owner.llm else budget).tokenizer
+            return MeteredModel(llm, Budget(window=owner.limits.window, tokenizer=tokenizer))
         return MeteredModel(llm, Budget(window=min(self._windows), tokenizer=budget.tokenizer))
 
     def _cap(self, tokens: int, window: int) -> int:
@@ -252,9 +244,8 @@ class Summarizer:
         needed = min(2 * tokens + 100, max(window // 3, tokens))
         if isinstance(budget, int):
             return budget + needed
-        if not self._can_set_cap and (
-            own := reserve_of(llm, self._model.kwargs if self._model else {})
-        ):
+        own = reserve_of(llm, self._model.kwargs if self._model else {})
+        if own and not self._can_set_cap:
             return own[0] if self._model or llm is not self._owner.llm else needed
         thinks = any(map(settings.get, _EFFORT)) or dict(llm.profile or {}).get("reasoning_output")
         return needed + (min(_THINKING_TOKENS, window // 8) if thinks else 0)

@@ -4,32 +4,37 @@ Writing is what takes the time, so a backlog is split into parts whose notes are
 """
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from math import ceil
 from typing import Any
 
 from langchain_core.messages import BaseMessage
-from langchain_core.runnables import RunnableConfig
 
 from langchain_context_budget.digest import prompts
 from langchain_context_budget.digest.answers import Answer
 from langchain_context_budget.digest.backlog import Backlog, Numbered, Part
+from langchain_context_budget.digest.pieces import (
+    Piece,
+    batches_of,
+    even_cuts,
+    halves,
+    pieces_of,
+    tagged_pieces,
+)
 from langchain_context_budget.digest.sections import newest_within
 from langchain_context_budget.digest.summarizer import Summarizer
 from langchain_context_budget.flow import Flow, together
-from langchain_context_budget.messages.cuts import cut_near
-from langchain_context_budget.messages.text import text_of, whole_sentences
+from langchain_context_budget.messages.text import whole_sentences
 from langchain_context_budget.messages.turns import (
     bridged_question,
-    speaker_of,
     user_words,
     voice_of,
 )
 from langchain_context_budget.messages.wording import date_stamp
-from langchain_context_budget.metering.model import MeteredModel
 
 AT_ONCE = 8
 PART_TOKENS = 450
@@ -48,13 +53,9 @@ _ONE_FOLD = 0.6
 _CONDENSE_ABOVE, _CONDENSE_TO = 0.78, 0.5
 _CONTEXT_TOKENS = 400
 _MOST_REQUESTS = 200
-_MOST_CHARACTERS = 8_000_000
 _MOST_REREAD = 4
 _MOST_SPLITS = 5
 _FRAME = 7
-
-type Piece = tuple[str, str]
-"""A speaker, and all or some of what they said."""
 
 
 @dataclass(frozen=True)
@@ -78,15 +79,12 @@ class Writer:
     """One job for the summarizer.
 
     Attributes:
-        owner: The budgeted model, as this call knows it.
         context: The task, and the request ahead of the backlog. With `None` it is shown nothing but
             the turns, so that the notes hold for any history that has them.
     """
 
     summarizer: Summarizer
     backlog: Backlog
-    owner: MeteredModel
-    config: RunnableConfig
     context: tuple[str, str] | None
     _hung: list[Answer] = field(default_factory=list)
 
@@ -108,68 +106,62 @@ class Writer:
         new = [self._notes(messages, span, cached, now=span is spans[-1]) for span in spans]
         old = [] if unread is None else [*self._revisions(unread)]
         written = yield from together([*new, *old], 2 * AT_ONCE)
-        return [p for parts in written[: len(new)] for p in parts], [
-            p for parts in written[len(new) :] for p in parts
-        ]
+        return [*chain(*written[: len(new)])], [*chain(*written[len(new) :])]
 
     def _notes(
         self, messages: Numbered, span: range, cached: Cached | None, *, now: bool
     ) -> Flow[list[Part]]:
-        pieces = _pieces(messages[span.start : span.stop])
+        """Notes on one span: in one request if the cache has it, and else in parts."""
+        pieces = pieces_of(messages[span.start : span.stop])
         costs = [self.summarizer.count(text) + _FRAME for _, text in pieces]
-        total = self._allowance(sum(costs) // RATIO)
         if cached:
             wanted = min(self._allowance(sum(costs) // _OWN_RATIO), 2 * _MOST_TOKENS)
             part = yield from self._from_cache(messages, span, cached, wanted)
             part = part or (yield from self._from_cache(messages, span, cached, wanted * 2 // 3))
             if part and not part.failure:
                 return [part]
-        count = min(ceil(total / PART_TOKENS), AT_ONCE) if total > _SHORT_ENOUGH else 1
-        most = max(count * PART_TOKENS, _SHORT_ENOUGH, min(sum(costs) // 30, count * _MOST_TOKENS))
-        total = min(total, most)
-        room = self._room(total // count)
-        count = max(count, ceil(sum(costs) / max(room, 1)))
-        tokens = max(total // count, min(total, _LEAST_TOKENS // 2))
-        sums = [*accumulate(costs, initial=0)]
-        starts = [
-            at
-            for at in range(1, len(pieces))
-            if messages[span.start + at][0] != messages[span.start + at - 1][0]
-        ]
-        near = (
-            bisect_left(starts, sums[-1] * n / count, key=sums.__getitem__) for n in range(1, count)
-        )
-        cuts = sorted({0, *(starts[at] for at in near if at < len(starts)), len(pieces)})
-        flows, owners = [], []
+
+        count, tokens, room = self._division(sum(costs))
+        cuts = even_cuts([turn for turn, _ in messages[span.start : span.stop]], costs, count)
+        parts = {start: Part(span.start + start, span.start + end) for start, end in pairwise(cuts)}
+        requests: list[tuple[int, Flow[list[Answer]]]] = []
         for start, end in pairwise(cuts):
-            batches = [*self._batches(pieces[start:end], costs[start:end], room)]
+            batches = [*batches_of(pieces[start:end], costs[start:end], room)]
             for first, batch in batches:
                 context = self._context(messages, span.start + start + first, room // 3)
                 last = now and end == len(pieces) and batch is batches[-1][1]
-                flows.append(self._read(batch, context, tokens, now=last))
-                owners.append(start)
-        skipped = max(len(flows) - _MOST_REQUESTS, 0)
-        answers = [[Answer(failure="there was too much to read")]] * skipped
-        answers += yield from together(flows[skipped:], AT_ONCE)
-        return [
-            Part(
-                span.start + start,
-                span.start + end,
-                [a for at, some in zip(owners, answers, strict=True) if at == start for a in some],
-                tokens,
-            )
-            for start, end in pairwise(cuts)
-        ]
+                requests.append((start, self._read(batch, context, tokens, now=last)))
+
+        skipped = max(len(requests) - _MOST_REQUESTS, 0)
+        replies = [[Answer(failure="there was too much to read")]] * skipped
+        replies += yield from together([flow for _, flow in requests[skipped:]], AT_ONCE)
+        answers: dict[int, list[Answer]] = defaultdict(list)
+        for (start, _), some in zip(requests, replies, strict=True):
+            answers[start] += some
+        return [replace(part, answers=answers[at], tokens=tokens) for at, part in parts.items()]
+
+    def _division(self, size: int) -> tuple[int, int, int]:
+        """For turns of this size: how many parts, and what each may write and read at a time."""
+        total = self._allowance(size // RATIO)
+        count = min(ceil(total / PART_TOKENS), AT_ONCE) if total > _SHORT_ENOUGH else 1
+        # Past that many parts, each grows only for a very large fold: the call waits for it.
+        most = max(count * PART_TOKENS, _SHORT_ENOUGH, min(size // 30, count * _MOST_TOKENS))
+        total = min(total, most)
+        room = self._room(total // count)
+        count = max(count, ceil(size / max(room, 1)))
+        return count, max(total // count, min(total, _LEAST_TOKENS // 2)), room
+
+    def _limit(self, tokens: int) -> int:
+        """The most that a prompt may take, for a reply of `tokens`."""
+        return self.summarizer.room(tokens, self.backlog.owner)
 
     def _allowance(self, tokens: int) -> int:
         return max(min(max(tokens, _LEAST_TOKENS), int(self.backlog.sizes.notes * _ONE_FOLD)), 1)
 
     def _room(self, tokens: int) -> int:
         """The tokens of turns that one request can hold, beside its instructions and context."""
-        frame = self.summarizer.count(
-            prompts.for_notes("", tokens, self.backlog.instructions, lapsed=True, now=True)
-        )
-        left = int(self.summarizer.room(tokens, self.owner) * 0.9) - frame
+        frame = prompts.for_notes("", tokens, self.backlog.instructions, lapsed=True, now=True)
+        left = int(self._limit(tokens) * 0.9) - self.summarizer.count(frame)
         return left - min(left // 3, 4 * _CONTEXT_TOKENS)
 
     def _context(self, messages: Numbered, start: int, room: int) -> str:
@@ -180,9 +172,8 @@ class Writer:
         tokens = min(room // 3, _CONTEXT_TOKENS)
         asked = (user_words(m) for _, m in reversed(messages[:start]) if voice_of(m) == "user")
         request = whole_sentences(next(asked, self.context[1]), tokens, count)
-        task = (
-            whole_sentences(self.context[0], tokens, count) if start or backlog.digest.turns else ""
-        )
+        is_first = not start and not backlog.digest.turns  # Its own turns begin with the task.
+        task = "" if is_first else whole_sentences(self.context[0], tokens, count)
         lines = backlog.digest.text.split("\n")
         if backlog.digest.now and not start:
             lines.append(f"(In hand: {backlog.digest.now})")
@@ -198,44 +189,20 @@ class Writer:
         }
         return "".join(prompts.tagged(tag, text) for tag, text in context.items())
 
-    def _batches(
-        self, pieces: Sequence[Piece], costs: Sequence[int], room: int
-    ) -> Iterator[tuple[int, list[Piece]]]:
-        """Whole messages while they fit a request, each lot with the position of its first.
-
-        A message that could never fit is split.
-        """
-        first, batch = 0, list[Piece]()
-        left = room = max(room, 50) * 11 // 10
-        for at, ((speaker, text), cost) in enumerate(zip(pieces, costs, strict=True)):
-            step = max(len(text) * room * 9 // 10 // cost, 20)
-            inner = range(step, len(text), step) if cost > room else ()
-            for start, end in pairwise(
-                [0, *(cut_near(text, n, step // 12) for n in inner), len(text)]
-            ):
-                size = cost * (end - start) // (len(text) or 1)
-                if batch and size > left:
-                    yield first, batch
-                    first, batch, left = at, [], room
-                batch.append((speaker, text[start:end]))
-                left -= size
-        yield first, batch
-
     def _read(
         self, pieces: Sequence[Piece], context: str, tokens: int, *, now: bool, splits: int = 0
     ) -> Flow[list[Answer]]:
         """Ask for notes on some turns, and if they prove too long, on each half of them."""
         if sum(len(text) for _, text in pieces) == 0:
             return [Answer("<notes></notes><rules></rules>")]
-        turns = "".join(prompts.tagged(*piece) for piece in pieces)
-        material = f"{context}<turns>\n{turns}</turns>\n"
+        material = f"{context}<turns>\n{tagged_pieces(pieces)}</turns>\n"
         prompt = prompts.for_notes(
             material, tokens, self.backlog.instructions, lapsed="<user_said>" in context, now=now
         )
         answer = yield from self._ask(prompt, tokens)
         if not answer.too_long or splits == _MOST_SPLITS:
             return [answer]
-        first, second = _halves(pieces)
+        first, second = halves(pieces)
         read = partial(
             self._read,
             context="" if splits else context,
@@ -249,9 +216,9 @@ class Writer:
     def _ask(self, prompt: str, tokens: int) -> Flow[Answer]:
         if self._hung:
             return Answer(failure=self._hung[0].failure)
-        if not self.summarizer.fits(prompt, self.summarizer.room(tokens, self.owner)):
+        if not self.summarizer.fits(prompt, self._limit(tokens)):
             return Answer(failure="its window has no room for a request", too_long=True)
-        answer = yield from self.summarizer.ask(prompt, tokens, self.config)
+        answer = yield from self.summarizer.ask(prompt, tokens, self.backlog.config)
         if answer.is_down:  # The job's other requests would wait, and fail, in the same way.
             self._hung.append(answer)
         return answer
@@ -259,30 +226,22 @@ class Writer:
     def _from_cache(
         self, messages: Numbered, span: range, cached: Cached, tokens: int
     ) -> Flow[Part | None]:
-        whole = "".join(
-            prompts.tagged(*piece) for piece in _pieces([messages[at] for at in cached.edited])
-        )
-        material = whole and f"These were cut short above:\n<turns>\n{whole}</turns>\n"
-        digest = self.backlog.digest
-        subject = "the turns above" + (" that follow the digest" if digest.turns else "")
-        subject += (
-            ", not on the system prompt or recalled excerpts. Do not carry on, and call no tool"
-        )
+        """Ask at the end of the conversation itself. `None` if that leaves no room to write."""
+        backlog = self.backlog
+        whole = tagged_pieces(pieces_of([messages[at] for at in cached.edited]))
         prompt = prompts.for_notes(
-            material,
+            whole and f"These were cut short above:\n<turns>\n{whole}</turns>\n",
             tokens,
-            self.backlog.instructions,
-            subject=subject,
-            lapsed=bool(digest.said),
+            backlog.instructions,
+            subject=prompts.TURNS_AFTER_DIGEST if backlog.digest.turns else prompts.TURNS_ABOVE,
+            lapsed=bool(backlog.digest.said),
             now=True,
         )
-        if cached.tokens + self.summarizer.count(prompt) * 1.15 + 30 > self.summarizer.room(
-            tokens, self.owner
-        ):
+        if cached.tokens + self.summarizer.count(prompt) * 1.15 + 30 > self._limit(tokens):
             return None
         request = bridged_question(cached.messages, prompt)
         answer = yield from self.summarizer.continuing(
-            request, cached.tools, cached.kwargs, tokens, self.config
+            request, cached.tools, cached.kwargs, tokens, backlog.config
         )
         return Part(span.start, span.stop, [answer], tokens)
 
@@ -294,44 +253,20 @@ class Writer:
         end = min(bisect_left(sums, excess * 1.5), len(notes), *unread)
         tokens = max(sums[end] - excess, sums[end] // 4)
         count = ceil(tokens / PART_TOKENS)
-        cuts = sorted(
-            {0, *(bisect_left(sums, sums[end] * n / count) for n in range(1, count)), end}
-        )
-        for start, stop in pairwise(cuts):
-            yield self._condensed(
-                start, stop, tokens * (sums[stop] - sums[start]) // (sums[end] or 1)
-            )
+        inner = (bisect_left(sums, sums[end] * n / count) for n in range(1, count))
+        for start, stop in pairwise(sorted({0, *inner, end})):
+            share = tokens * (sums[stop] - sums[start]) // (sums[end] or 1)
+            yield self._condensed(start, stop, share)
         for at, messages in [*unread.items()][:_MOST_REREAD]:
             yield self._reread(at, messages)
 
     def _condensed(self, start: int, end: int, tokens: int) -> Flow[list[Part]]:
         text = "\n".join(notes.text for notes in self.backlog.digest.notes[start:end])
-        answer = yield from self._ask(
-            prompts.for_condensing(text, tokens, self.backlog.instructions), tokens
-        )
-        return [Part(start, end, [answer], tokens)]
+        prompt = prompts.for_condensing(text, tokens, self.backlog.instructions)
+        return [Part(start, end, [(yield from self._ask(prompt, tokens))], tokens)]
 
     def _reread(self, at: int, messages: Numbered) -> Flow[list[Part]]:
-        parts, _ = yield from replace(self, context=None).write(
-            messages, [range(len(messages))], None, None
-        )
-        return [
-            Part(at, at + 1, [answer for part in parts for answer in part.answers], parts[0].tokens)
-        ]
-
-
-def _pieces(messages: Numbered) -> list[Piece]:
-    """What each message says. A document in a user's message is marked as one, by its own tags."""
-    pieces = [(speaker_of(m), "" if voice_of(m) == "summary" else text_of(m)) for _, m in messages]
-    return [
-        (who, text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}…")
-        for who, text in pieces
-    ]
-
-
-def _halves(pieces: Sequence[Piece]) -> tuple[list[Piece], list[Piece]]:
-    sums = [*accumulate((len(text) for _, text in pieces), initial=0)]
-    at = max(bisect_left(sums, sums[-1] / 2) - 1, 0)
-    speaker, text = pieces[at]
-    cut = cut_near(text, sums[-1] // 2 - sums[at], sums[-1] // 8)
-    return [*pieces[:at], (speaker, text[:cut])], [(speaker, text[cut:]), *pieces[at + 1 :]]
+        writer = replace(self, context=None)
+        parts, _ = yield from writer.write(messages, [range(len(messages))], None, None)
+        answers = [answer for part in parts for answer in part.answers]
+        return [Part(at, at + 1, answers, parts[0].tokens)]

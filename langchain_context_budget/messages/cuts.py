@@ -72,6 +72,14 @@ def sentence_ends(text: str) -> list[int]:
     return sorted({*_places(_SAFE[1:3], text, 0, len(text)), len(text)})
 
 
+def characters(text: str, size: int) -> int:
+    """How many of a text's characters make `size` bytes, which track tokens in every script."""
+    if text.isascii():
+        return size
+    sample = text[:: len(text) // 100 + 1]
+    return size * len(sample) // len(sample.encode(errors="replace"))
+
+
 def _reach(kept: int) -> int:
     """How many characters to give up for a better boundary."""
     return min(max(kept // 2, _LEAST_REACH), _MOST_REACH)

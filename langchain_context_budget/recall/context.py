@@ -6,10 +6,10 @@ from functools import cache, cached_property
 from heapq import nlargest
 from itertools import islice, takewhile
 
-from langchain_context_budget.messages.cuts import cut_near
+from langchain_context_budget.messages.cuts import characters, cut_near
 from langchain_context_budget.messages.wording import CHANGE, RULE
 from langchain_context_budget.recall.ranking import terms_of
-from langchain_context_budget.recall.search import PASSAGE_BYTES, Span, characters
+from langchain_context_budget.recall.search import PASSAGE_BYTES, Span
 from langchain_context_budget.recall.sources import NOTE, Source
 
 _OPENING = 80

@@ -6,11 +6,11 @@ from functools import cache
 from itertools import chain, islice, starmap, zip_longest
 from typing import NamedTuple
 
-from langchain_context_budget.messages.cuts import cut_near
+from langchain_context_budget.messages.cuts import characters, cut_near
 from langchain_context_budget.messages.quoting import quoted
 from langchain_context_budget.messages.text import Count
 from langchain_context_budget.recall.context import Context
-from langchain_context_budget.recall.search import PASSAGE_BYTES, Span, characters
+from langchain_context_budget.recall.search import PASSAGE_BYTES, Span
 from langchain_context_budget.recall.sources import NOTE, Source
 
 _MOST_CANDIDATES = 400

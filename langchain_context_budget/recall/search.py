@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from langchain_context_budget.messages.cuts import cut_near
+from langchain_context_budget.messages.cuts import characters, cut_near
 from langchain_context_budget.recall.ranking import Index, brevity, rarity, terms_of
 from langchain_context_budget.recall.sources import NOTE, Source
 from langchain_context_budget.storage.entries import on_forget
@@ -101,14 +101,6 @@ def search(thread: str, query: str, sources: Sequence[Source], in_view: Containe
     shed = max((weight for p, weight in held.items() if is_shed(p)), default=0)
     seen = max((weight for p, weight in held.items() if not is_shed(p)), default=0)
     return Matches(best(said), best(notes), shed / (asked or 1), seen / (asked or 1), len(terms))
-
-
-def characters(text: str, size: int) -> int:
-    """How many of a text's characters make `size` bytes, which track tokens in every script."""
-    if text.isascii():
-        return size
-    sample = text[:: len(text) // 100 + 1]
-    return size * len(sample) // len(sample.encode(errors="replace"))
 
 
 def cuts_of(text: str) -> list[int]:

@@ -10,10 +10,9 @@ from langchain_core.messages import BaseMessage
 
 from langchain_context_budget.compaction.draft import Draft, Shed, Targets, folded
 from langchain_context_budget.compaction.earlier import Earlier
-from langchain_context_budget.digest.answers import run_of
+from langchain_context_budget.digest.answers import SummarizerRun, run_of
 from langchain_context_budget.digest.backlog import Backlog, Numbered
 from langchain_context_budget.digest.jobs import Written
-from langchain_context_budget.digest.prompts import Reply
 from langchain_context_budget.digest.sections import Sizes
 from langchain_context_budget.digest.writer import Cached
 from langchain_context_budget.flow import Flow
@@ -22,6 +21,7 @@ from langchain_context_budget.messages.text import whole_sentences
 from langchain_context_budget.messages.turns import role_of, user_words, voice_of
 from langchain_context_budget.storage.originals import restore
 
+_CONTEXT_CHARACTERS = 4_000
 _STAYING_TOKENS = 300
 """How much the summarizer reads of a message that stays in view for good."""
 
@@ -57,19 +57,18 @@ class Fold:
         """Those messages, for the summarizer."""
         draft, outline, budget = self.draft, self.draft.outline, self.draft.metered.budget
         wishes = [budget.summary_prompt, self.focus and f"Above all, keep this: {self.focus}"]
+        for_good = outline.staying - {*outline.held}
         return Backlog(
             digest=draft.digest,
+            storage=draft.request.storage,
+            owner=draft.metered,
+            config=draft.request.config,
             refs=[*map(self._ref, self.positions)],
             turns=_turns([draft.messages[at] for at in self.positions], draft.digest.turns),
-            staying={
-                n
-                for n, at in enumerate(self.positions)
-                if at in outline.staying and at not in outline.held
-            },
+            staying={n for n, at in enumerate(self.positions) if at in for_good},
             task="" if outline.task is None else self._ref(outline.task),
             instructions="".join(f"{wish}\n" for wish in wishes if wish),
             sizes=self.sizes,
-            count=draft.metered.meter.count,
             read=self._read,
             reread=self._reread,
             context=self._context,
@@ -82,14 +81,8 @@ class Fold:
     def start(self, count: int) -> int:
         """Where the turn after so many of the backlog's messages starts."""
         at = self.positions[count] if count < len(self.positions) else self.deepest
-        return next(
-            (
-                turn.start
-                for turn in self.draft.outline.turns
-                if at in turn and self.positions[count - 1] not in turn
-            ),
-            at,
-        )
+        turn = next((turn for turn in self.draft.outline.turns if at in turn), None)
+        return at if turn is None or self.positions[count - 1] in turn else turn.start
 
     def cached(self, sent: Draft, start: int) -> Flow[Cached | None]:
         """The conversation up to `start` as it was last sent, which was as `sent` shows it."""
@@ -101,96 +94,80 @@ class Fold:
             return None
         messages = [*sent.messages[:start]]
         messages = (yield from request.as_given(messages)) if request.as_given else messages
-        edited = [
-            n
-            for n, at in enumerate(self.positions)
-            if at < start and "ref" in marks_of(sent.messages[at])
-        ]
-        edited = [n for n in edited if role_of(sent.messages[self.positions[n]]) != "assistant"]
+        folding = [sent.messages[at] for at in self.positions[: self.count(start)]]
+        edited = [n for n, m in enumerate(folding) if _is_edited(m) and role_of(m) != "assistant"]
         tools = request.tools or request.kwargs.get("tools") or ()
-        return Cached(
-            [*request.preamble, *sent.system, *messages], tools, request.kwargs, tokens, edited
-        )
+        conversation = [*request.preamble, *sent.system, *messages]
+        return Cached(conversation, tools, request.kwargs, tokens, edited)
 
     def shed(self, written: Written, start: int, summarizer: str) -> Flow[Shed]:
         """The outcome of folding all before `start`, with these notes on it."""
-        draft, outline, count = self.draft, self.draft.outline, self.backlog.count
+        draft, outline = self.draft, self.draft.outline
         messages = yield from self._read(written.end)
-        parts = [*written.parts, *(written.revised or ())]
         digest = self.backlog.folded(messages, written.parts, written.revised or ())
         digest = replace(digest, held=[self._ref(at) for at in sorted(outline.held) if at < start])
         going = [at for at in range(start) if at not in outline.staying and at not in outline.ours]
-        missed = {
-            self.positions[n]
-            for part in written.parts
-            if part.failure
-            for n in range(part.start, part.end)
-        }
-        # These were edited in the transcript, and their originals could not be had.
-        missed |= {
-            at for at, (_, m) in zip(self.positions, messages, strict=False) if "ref" in marks_of(m)
-        }
-        answers = [answer for part in parts for answer in part.answers]
-        run = run_of(
-            summarizer,
-            answers,
-            reused=any(part.reused for part in parts),
-            trimmed=any(
-                [r.notes for r in p.replies(count)]
-                != [Reply.of(a.text).notes for a in p.answers if a.text]
-                for p in parts
-            ),
-            unread=[id_of(draft.original(at)) for at in going if at in missed],
-        )
-        view = replace(
-            folded(draft, start, digest),
-            saved=draft.view.saved + max(draft.cost(going) - self.sizes.total, 0),
-        )
+        saved = draft.view.saved + max(draft.cost(going) - self.sizes.total, 0)
+        view = replace(folded(draft, start, digest), saved=saved)
+        run = self._account(summarizer, written, messages, going)
         return Shed(draft.under(view), going, summarizer=run, notes=digest.hiding)
+
+    def _account(
+        self, summarizer: str, written: Written, messages: Numbered, going: Sequence[int]
+    ) -> SummarizerRun:
+        """How the notes were written, for the record."""
+        failed = {n for part in written.parts if part.failure for n in range(part.start, part.end)}
+        # A message that is still edited had an original that could not be had.
+        missed = {
+            self.positions[n] for n, (_, m) in enumerate(messages) if n in failed or _is_edited(m)
+        }
+        parts = [*written.parts, *(written.revised or ())]
+        return run_of(
+            summarizer,
+            [answer for part in parts for answer in part.answers],
+            reused=any(part.reused for part in parts),
+            trimmed=any(part.is_trimmed(self.backlog.count) for part in parts),
+            unread=[id_of(self.draft.original(at)) for at in going if at in missed],
+        )
 
     def _ref(self, at: int) -> str:
         return ref_of(self.draft.messages[at], self.draft.shown.keys[at])
 
     def _context(self) -> Flow[tuple[str, str]]:
+        """The start of the task, and of the user's last request ahead of the backlog."""
         draft, outline = self.draft, self.draft.outline
-        asked = (
-            at for at in reversed(range(min(self.positions, default=0))) if outline.is_users(at)
-        )
-        places = [outline.task, next(asked, None)]
-        given = yield from draft.request.given(
-            [draft.original(at) for at in places if at is not None]
-        )
-        words = iter(user_words(message)[:4_000] for message in given)
+        ahead = reversed(range(min(self.positions, default=0)))
+        places = [outline.task, next(filter(outline.is_users, ahead), None)]
+        originals = [draft.original(at) for at in places if at is not None]
+        given = yield from draft.request.given(originals)
+        words = (user_words(message)[:_CONTEXT_CHARACTERS] for message in given)
         task, request = ("" if at is None else next(words) for at in places)
         return task, request
 
     def _read(self, count: int) -> Flow[Numbered]:
-        draft, request = self.draft, self.draft.request
-        messages = yield from restore(
-            request.storage, request.records, [draft.original(at) for at in self.positions[:count]]
-        )
+        """The first so many of the backlog's messages, as the model was first given them."""
+        request = self.draft.request
+        originals = [self.draft.original(at) for at in self.positions[:count]]
+        messages = yield from restore(request.storage, request.records, originals)
         messages = yield from request.given(messages)
         for n in self.backlog.staying:
             if n < count and isinstance(text := messages[n].content, str):
-                start = whole_sentences(text, _STAYING_TOKENS, draft.metered.meter.count)
-                messages[n] = messages[n].model_copy(
-                    update={"content": start + " […]" * (start != text)}
-                )
+                start = whole_sentences(text, _STAYING_TOKENS, self.backlog.count)
+                content = text if start == text else f"{start} […]"
+                messages[n] = messages[n].model_copy(update={"content": content})
         return [*zip(self.backlog.turns, messages, strict=False)]
 
     def _reread(self, unread: tuple[str, int, int]) -> Flow[Numbered]:
+        """Messages that an earlier fold left unread."""
         (ref, count, turn), request = unread, self.draft.request
-        said = (yield from Earlier.of(request.storage, request.records, request.history)).said
-        said = [one for one in said if not marks_of(one.message).get("role")]
-        turns = _turns([one.message for one in said], 0)
+        earlier = yield from Earlier.of(request.storage, request.records, request.history)
+        said = [one for one in earlier.said if not marks_of(one.message).get("role")]
+        if not (places := [at for at, one in enumerate(said) if one.ref == ref]):
+            return []
         # Equal messages have equal refs, so the turn tells which one it is.
-        starts = sorted(
-            (at for at, one in enumerate(said) if one.ref == ref),
-            key=lambda at: abs(turns[at] - turn),
-        )
-        messages = yield from request.given(
-            [one.message for at in starts[:1] for one in said[at : at + count]]
-        )
+        turns = _turns([one.message for one in said], 0)
+        start = min(places, key=lambda at: abs(turns[at] - turn))
+        messages = yield from request.given([one.message for one in said[start : start + count]])
         return [*zip(_turns(messages, turn - 1), messages, strict=True)]
 
 
@@ -212,6 +189,9 @@ def shrink_digest(draft: Draft, targets: Targets) -> Shed | None:
 
 def _turns(messages: Sequence[BaseMessage], before: int) -> list[int]:
     """The number of each message's turn, counting on from so many."""
-    return [*accumulate((role_of(m) in ("user", "assistant") for m in messages), initial=before)][
-        1:
-    ]
+    opens_one = (role_of(message) in ("user", "assistant") for message in messages)
+    return [before + opened for opened in accumulate(opens_one)]
+
+
+def _is_edited(message: BaseMessage) -> bool:
+    return "ref" in marks_of(message)
