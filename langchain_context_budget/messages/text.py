@@ -9,7 +9,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from langchain_context_budget.messages.attachments import attachment_in, content_of, is_media
-from langchain_context_budget.messages.blocks import CALLS, REASONING, RESULTS
+from langchain_context_budget.messages.blocks import CALLS, REASONING, RESULTS, TEXTS
 from langchain_context_budget.messages.blocks import Path as Path
 from langchain_context_budget.messages.cuts import last_cut, sentence_ends
 
@@ -61,7 +61,8 @@ def content_text(content: Any) -> str:
         return "[image]"
     if kind in RESULTS and (result := content.get(RESULTS[kind])):
         return content_text(result)
-    return "\n".join(text for _, text in strings_in(content, [])) or to_json(content)
+    text = "\n".join(text for _, text in strings_in(content, []))
+    return text if text or kind in TEXTS else to_json(content)
 
 
 def call_text(call: Mapping[str, Any]) -> str:

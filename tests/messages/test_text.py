@@ -19,3 +19,7 @@ def test_a_custom_tools_output_is_read_without_its_wrapping():
     block = {"type": "custom_tool_call_output", "output": "one\ntwo"}
     for content in ([block], [{"type": "non_standard", "value": block}]):
         assert text_of(ToolMessage(content, tool_call_id="1")) == "one\ntwo"
+
+
+def test_an_empty_text_block_says_nothing():
+    assert text_of(AIMessage([{"type": "text", "text": ""}])) == ""
