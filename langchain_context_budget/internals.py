@@ -15,7 +15,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.tracers._streaming import _StreamingCallbackHandler
 from langgraph.channels import BaseChannel
 from langgraph.checkpoint.base import BaseCheckpointSaver
-from langgraph.constants import TAG_NOSTREAM
+from langgraph.constants import START, TAG_NOSTREAM
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.pregel import Pregel
 from langgraph.pregel._messages import StreamMessagesHandler
@@ -103,12 +103,15 @@ def hidden(config: RunnableConfig) -> RunnableConfig:
 
 
 def channels_of(config: RunnableConfig) -> Channels:
-    """The channels of the graph that is running this node. There are none outside a graph."""
+    """The channels of the `StateGraph` that is running this node, if one is."""
     arguments = getattr(config.get("configurable", {}).get("__pregel_read"), "args", ())
     channels = next((argument for argument in arguments if isinstance(argument, Mapping)), {})
-    if in_graph(config) and not any(name.startswith(_TRIGGERS) for name in channels):
-        raise _moved("LangGraph's channels")
-    return channels
+    if any(name.startswith(_TRIGGERS) for name in channels) or not in_graph(config):
+        return channels
+    # An `@entrypoint` and a bare `Pregel` have channels, but no state and no edges.
+    if channels and ("__previous__" in channels or START not in channels):
+        return {}
+    raise _moved("LangGraph's channels")
 
 
 def checkpointer_of(config: RunnableConfig) -> BaseCheckpointSaver[Any] | None:

@@ -330,12 +330,14 @@ def _as_last_left(
 
 
 def _rewritten(plan: Plan, old: Sequence[BaseMessage], skip: int) -> list[BaseMessage]:
-    """The new transcript, in which each edited message says where its original is."""
+    """The new transcript, in which the digest and each stub say where their originals are."""
     assert plan.record
     saved_in = plan.record["id"]
 
     def kept(message: BaseMessage) -> BaseMessage:
         marks = marks_of(message)
+        if marks.get("role") == "digest" and plan.touched:
+            return marked(message, saves=[*originals.saved_in(old), saved_in])
         if "ref" in marks and "saved_in" not in marks:
             return marked(message, saved_in=saved_in)
         # `marked` vouches for the messages that the view has made.

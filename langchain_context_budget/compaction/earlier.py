@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, compress, islice
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from cachetools import LRUCache
 from langchain_core.messages import BaseMessage
@@ -80,41 +80,28 @@ class Earlier:
         cls, storage: ThreadStorage, records: Sequence[Compaction], history: History
     ) -> Flow[Earlier]:
         """Put it together. What has been read from storage once is kept, within bounds."""
-        # What is derived is shared by equal histories, whose messages have other ids.
-        derived = history.derive(Said, lambda _, first: _said(history, first))
-        present = [
-            one if one.message is message else one._replace(message=message)
-            for one, message in zip(derived, history.messages, strict=True)
-        ]
+        present = _present(history)
         rewrites = [
             record
             for record in since_cleared(records, history.messages)
             if record["view"] is None and any(step["ids"] for step in record["steps"])
         ]
-        needed = [
-            *(record["id"] for record in rewrites),
-            *originals.saved_in(compress(history.messages, history.column(marks_of))),
-        ]
+        marked = compress(history.messages, history.column(marks_of))
+        needed = [*(record["id"] for record in rewrites), *originals.saved_in(marked)]
         others = [id for record in records for id in saved_beside(record)]
         found = yield from _saved(storage, [*dict.fromkeys([*needed, *others])], records, history)
         if not found:
             return cls(present, _Folded([], [], {}), [], not needed)
-        key = hash_of(repr((len(rewrites), *found)))
-        if not (kept := _cached(storage, [key])):  # It changes only with a compaction.
-            folded = _Folded.of(rewrites, [*chain.from_iterable(found.values())])
-            kept[key] = _keep(storage, key, [folded], 200 * len(folded.by_ref))
-        (folded,) = kept[key]
-        at = next(
-            (at for at, one in enumerate(present) if marks_of(one.message).get("role") == "digest"),
-            0,
-        )
+
+        folded = _folded(storage, rewrites, found)
         whole = [
             folded.by_ref.get(one.ref, one) if "ref" in marks_of(one.message) else one
             for one in present
         ]
-        here = {one.ref for one in present}
-        elsewhere = [one for one in folded.others if one.ref not in here]
-        return cls([*whole[:at], *elsewhere], folded, whole[at:], {*needed} <= found.keys())
+        roles = (marks_of(one.message).get("role") for one in present)
+        digest = next((at for at, role in enumerate(roles) if role == "digest"), 0)
+        before = [*whole[:digest], *_elsewhere(folded.others, present)]
+        return cls(before, folded, whole[digest:], {*needed} <= found.keys())
 
     @property
     def said(self) -> list[Said]:
@@ -189,6 +176,35 @@ def _sources(said: Iterable[Said]) -> Iterator[Source]:
     return chain.from_iterable(map(attrgetter("sources"), said))
 
 
+def _present(history: History) -> list[Said]:
+    """The transcript's messages. What is derived is shared by equal histories with other ids."""
+    derived = history.derive(Said, lambda _, first: _said(history, first))
+    return [
+        one if one.message is message else one._replace(message=message)
+        for one, message in zip(derived, history.messages, strict=True)
+    ]
+
+
+def _folded(
+    storage: ThreadStorage, rewrites: Sequence[Compaction], found: dict[str, list[Said]]
+) -> _Folded:
+    """What was saved, put in order once for each compaction."""
+    key = hash_of(repr((len(rewrites), *found)))
+    if not (kept := _cached(storage, [key]).get(key)):
+        folded = _Folded.of(rewrites, [*chain.from_iterable(found.values())])
+        kept = _keep(storage, key, [folded], 200 * len(folded.by_ref))
+    return cast(_Folded, kept[0])
+
+
+def _elsewhere(saved: Sequence[Said], present: Sequence[Said]) -> Iterator[Said]:
+    """The saved messages that the transcript lacks, but for copies of any that it has deleted."""
+    refs, ids = {one.ref for one in present}, {one.message.id for one in present}
+    for one in saved:
+        is_deleted = marks_of(one.message).get("is_copy") and one.message.id not in ids
+        if one.ref not in refs and not is_deleted:
+            yield one
+
+
 def _said(history: History, first: int) -> Iterator[Said]:
     start = history.turn_start(first)
     messages = history.messages[start:]
@@ -201,19 +217,13 @@ def _saved(
     storage: ThreadStorage, ids: Sequence[str], records: Sequence[Compaction], history: History
 ) -> Flow[dict[str, list[Said]]]:
     found = _cached(storage, ids)
-    if missing := [id for id in ids if id not in found]:
-        loaded = yield from originals.load(storage, missing, records)
-        messages = (
-            chain(history.messages, (m for entries in loaded.values() for _, m in entries))
-            if loaded
-            else ()
-        )
+    missing = [id for id in ids if id not in found]
+    if missing and (loaded := (yield from originals.load(storage, missing, records))):
+        messages = chain(history.messages, (m for entries in loaded.values() for _, m in entries))
         calls = {call.get("id"): call for message in messages for call in calls_of(message)}
         for id, entries in loaded.items():
-            said = [
-                Said(*pair, found)
-                for pair, found in zip(entries, sources_of(entries, calls), strict=True)
-            ]
+            sources = sources_of(entries, calls)
+            said = [Said(*pair, own) for pair, own in zip(entries, sources, strict=True)]
             size = sum(len(str(message.content)) + 2_000 for _, message in entries)
             found[id] = _keep(storage, id, said, size)
     return {id: found[id] for id in ids if id in found}

@@ -54,7 +54,7 @@ def saved_in(messages: Iterable[BaseMessage]) -> list[str]:
     """The compactions that these messages name as holding originals: their own, or folded ones."""
     names: list[str] = []
     for marks in filter(None, map(marks_of, messages)):
-        names += marks.get("rewrite", {}).get("saves", ())
+        names += marks.get("rewrite", marks).get("saves", ())
         names += [marks["saved_in"]] if "saved_in" in marks else []
     return [*dict.fromkeys(names)]
 

@@ -13,6 +13,7 @@ from langgraph.types import Command, interrupt
 
 from langchain_context_budget import BudgetState, CompactionNode, ContextBudgetMiddleware
 from langchain_context_budget.testing import ScriptedChatModel
+from tests.adapters.test_inner_middleware import SECRET, Editing, redact
 from tests.adapters.test_lifetimes import TURNS, around, built_once, question
 from tests.adapters.test_lost_records import FACT, QUESTION, more, searching, with_fact
 from tests.support.agents import agent_on, both, restart, run, thread
@@ -110,6 +111,18 @@ def test_nothing_comes_back_of_messages_that_were_cleared(entry, sync, turns):
     for asked in ("What did we say earlier about the Lisbon voucher?", QUESTION):
         run(graph, {"messages": [asked]}, ONE, sync)
         assert FACT not in text(model.requests[-1]) and "is blue" in text(model.requests[-1])
+
+
+@both
+def test_a_deleted_message_does_not_come_back_as_a_redactor_had_left_it(sync):
+    middleware = [Editing(redact), ContextBudgetMiddleware(summarizer=Prompts())]
+    agent = create_agent(searching(), middleware=middleware, checkpointer=InMemorySaver())
+    messages = with_fact()
+    messages[3] = AIMessage(f"{FACT} {SECRET}", id="fact")
+    state = run(agent, {"messages": [*messages, AIMessage("Yes?"), QUESTION]}, ONE, sync)
+    assert f"{FACT} [card]" in state["messages"][-2].text
+    state = run(agent, {"messages": [RemoveMessage(id="fact"), QUESTION]}, ONE, sync)
+    assert FACT not in state["messages"][-2].text
 
 
 @pytest.mark.parametrize("place", ["alone", "in a subgraph", "in one with a memory"])

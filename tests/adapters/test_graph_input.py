@@ -8,9 +8,10 @@ import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph, add_messages
 
-from langchain_context_budget import BudgetedChatModel, CompactionNode, pin
+from langchain_context_budget import Budget, BudgetedChatModel, CompactionNode, pin, recall_tool
 from langchain_context_budget.messages.marks import marks_of
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.support.agents import agent_on, restart, thread
@@ -81,6 +82,24 @@ def test_the_wrapper_shows_the_inner_models_signatures(method):
     bare = ChatOpenAI(model="gpt-4o", api_key="unused")
     wrapped = getattr(BudgetedChatModel(bare), method)
     assert inspect.signature(wrapped) == inspect.signature(getattr(bare, method))
+
+
+def test_the_entry_points_work_under_the_functional_api(entry):
+    model = ScriptedChatModel(window=3_000)
+    options = {"summarizer": Prompts(), "budget": Budget(max_total_tokens=100_000)}
+
+    @task
+    def answer(messages):
+        if entry == "wrapper":
+            return BudgetedChatModel(model, **options).bind_tools([recall_tool()]).invoke(messages)
+        if entry == "node":
+            update = CompactionNode(model, **options).invoke({"messages": messages})
+            return model.invoke(add_messages(messages, update["messages"]))
+        return agent_on(entry, model, **options).invoke({"messages": messages})["messages"][-1]
+
+    workflow = entrypoint(InMemorySaver())(lambda messages: answer(messages).result())
+    assert workflow.invoke(add_messages([], history()), thread("1")).text == "OK."
+    assert len(digests(model.requests[-1])) == 1
 
 
 class Renamed(TypedDict):

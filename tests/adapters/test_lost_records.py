@@ -82,6 +82,14 @@ def test_when_a_caller_hands_back_only_the_text(entry, sync):
 
 
 @both
+def test_when_a_caller_hands_back_only_the_messages(entry, sync):
+    agent, messages = agent_on(entry, searching(), summarizer=Prompts()), []
+    for new in (with_fact(), more(1)[1:], more(2)[1:], [QUESTION]):
+        messages = run(agent, {"messages": [*messages, *new]}, thread("1"), sync)["messages"]
+    assert FACT in messages[-2].text
+
+
+@both
 def test_in_a_subgraph_whose_parent_keeps_no_records(entry, sync):
     child = agent_on(entry, searching(), summarizer=Prompts())
     parent = StateGraph(MessagesState).add_node("child", child).add_edge(START, "child")
