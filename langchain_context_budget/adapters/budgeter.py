@@ -130,11 +130,11 @@ class Budgeter:
         # A function may build its budget anew on each call, so that goes by what it holds.
         key = id(inner.llm), name, id(budget) if budget is setting else description(vars(budget))
         with self._lock:
-            if key not in self._known:
+            if (known := self._known.get(key)) is None:
                 settings = renamed(inner.llm, name) if name else inner.llm, budget, self._summarizer
                 held = inner.llm, budget
-                self._known[key] = _Known(held, Policy(*settings), fingerprint(*settings))
-            return self._known[key]
+                known = self._known[key] = _Known(held, Policy(*settings), fingerprint(*settings))
+        return known
 
 
 def next_reading(call: Call, *, any_size: bool = False) -> Reading:

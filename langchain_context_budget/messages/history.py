@@ -11,9 +11,8 @@ import threading
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import compress, count
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachetools import RRCache
 from langchain_core.messages import BaseMessage
@@ -58,24 +57,9 @@ class History:
         if shared == len(messages) == len(old.keys):
             return cls(messages, old)
         continues = shared >= len(old.keys) - 1
-        reusable = continues and len(old.places) < 2 * shared
-        new = _Seen(
-            _cache_key(messages),
-            old.fields[:shared],
-            old.sizes[:shared],
-            old.keys[:shared],
-            old.chains[:shared],
-            old.places if reusable else dict(zip(old.chains[:shared], count())),
-            {owner: items[:shared] for owner, items in old.derived.copy().items()},
-        )
-        chain = new.chains[-1] if shared else ""
-        for at, message in enumerate(messages[shared:], shared):
-            new.fields.append(_snapshot(message))
-            key, size = _hash(message)
-            new.keys.append(key)
-            new.sizes.append(size + (new.sizes[-1] if at else 0))
-            new.chains.append(chain := hash_of(chain + key))
-            new.places[chain] = at
+        new = old.start(shared, _cache_key(messages), continues=continues)
+        for message in messages[shared:]:
+            new.add(message)
         with _lock:
             _cache.pop(old.key if continues else None, None)
             with suppress(ValueError):  # Larger than the whole cache.
@@ -146,8 +130,7 @@ def forget_histories() -> None:
         _cache.clear()
 
 
-@dataclass(frozen=True, slots=True)
-class _Seen:
+class _Seen(NamedTuple):
     """A conversation as it was last seen, and all that was worked out from it."""
 
     key: Hashable
@@ -157,6 +140,29 @@ class _Seen:
     chains: list[str]
     places: dict[str, int]
     derived: dict[Hashable, list[Any]]
+
+    def start(self, length: int, key: Hashable, *, continues: bool) -> _Seen:
+        """A copy of what is known of the first messages. One that continues shares the index."""
+        chains = self.chains[:length]
+        shares_index = continues and len(self.places) < 2 * length
+        return _Seen(
+            key,
+            self.fields[:length],
+            self.sizes[:length],
+            self.keys[:length],
+            chains,
+            self.places if shares_index else dict(zip(chains, count())),
+            {owner: items[:length] for owner, items in self.derived.copy().items()},
+        )
+
+    def add(self, message: BaseMessage) -> None:
+        self.fields.append(_snapshot(message))
+        key, size = _hash(message)
+        chain, total = (self.chains[-1], self.sizes[-1]) if self.keys else ("", 0)
+        self.sizes.append(total + size)
+        self.chains.append(chain := hash_of(chain + key))
+        self.places[chain] = len(self.keys)
+        self.keys.append(key)
 
     def weight(self) -> int:
         return sum(self.sizes[-1:]) + _BYTES_PER_MESSAGE * len(self.sizes)

@@ -33,7 +33,7 @@ class Prompt(NamedTuple):
         kinds: Its make-up.
         newest: That of the latest reply and what follows it, which the last request did not hold.
         hosted: Whether it offers tools that the provider runs itself.
-        anchored: Whether it extends the prompt that was measured last.
+        added: What it adds to the prompt that was measured last. `None` if it does not extend that.
     """
 
     head: str
@@ -41,7 +41,7 @@ class Prompt(NamedTuple):
     kinds: Kinds
     newest: Kinds
     hosted: bool
-    anchored: bool
+    added: Kinds | None
 
 
 class Measured(NamedTuple):
@@ -113,24 +113,29 @@ class Calibration:
         # One low figure frees no room until the next one bears it out.
         return tokens, margin + self.shortfall * tokens
 
-    def is_truncated(self, prompt: Prompt, reported: int) -> bool:
-        """Whether a figure is so low that the provider must have dropped part of the prompt."""
-        if not _SMALLEST_WINDOW <= reported <= self._least(prompt, reported) - _SMALLEST_LOSS:
-            return False
+    def after(self, prompt: Prompt, reported: int, window: float) -> tuple[Calibration, bool]:
+        """Take in a reply that reported this many input tokens.
+
+        Returns:
+            The new calibration, and whether the provider must have dropped part of the prompt.
+        """
+        if reported == self.overstated:  # A test double reports one figure for every prompt.
+            same = self.latest and self.latest.prompt.kinds == prompt.kinds
+            return self if same else self._afresh(), False
+        if self._was_too_high(prompt, reported):
+            return self._afresh().measured(prompt, reported), False
+        if reported < (least := self._least(prompt)):
+            return self, self._is_truncated(prompt, reported, least)
+        return self._weighing(prompt, reported, window), False
+
+    def _is_truncated(self, prompt: Prompt, reported: int, least: float) -> bool:
         # Some servers report only what their cache did not hold.
         newest = prompt.newest.dot(self.weights)
         uncached = usage.least(prompt.newest) <= reported <= _INFLATED * newest + 50
-        return not uncached and reported != self.overstated
+        return _SMALLEST_WINDOW <= reported <= least - _SMALLEST_LOSS and not uncached
 
-    def after(self, prompt: Prompt, reported: int, window: float) -> Calibration:
-        """The calibration after a reply that reported this many input tokens."""
-        if reported == self.overstated:  # A test double reports one figure for every prompt.
-            same = self.latest and self.latest.prompt.kinds == prompt.kinds
-            return self if same else self._afresh()
-        if self._was_too_high(prompt, reported):
-            return self._afresh().measured(prompt, reported)
-        if reported < self._least(prompt, reported):
-            return self
+    def _weighing(self, prompt: Prompt, reported: int, window: float) -> Calibration:
+        """The calibration after a figure that could be the prompt's, unless it is too high."""
         known, new = self._known_part(prompt)
         expected = known + new.dot(self.weights)
         if expected <= reported <= _INFLATED * expected:
@@ -169,8 +174,8 @@ class Calibration:
 
     def _known_part(self, prompt: Prompt) -> tuple[float, Kinds]:
         """The tokens of a prompt that need no estimate, and the make-up of the rest."""
-        if self.latest and prompt.anchored:
-            return self.latest.tokens, prompt.kinds.minus(self.latest.prompt.kinds)
+        if self.latest and prompt.added:
+            return self.latest.tokens, prompt.added
         if not self.smallest:
             return 0, prompt.kinds
         # What we are not shown is in every request, unless it was in media that have since gone.
@@ -195,19 +200,19 @@ class Calibration:
             return True
         return self.uncertainty.explains(latest.prompt.kinds, latest.excess)
 
-    def _least(self, prompt: Prompt, reported: int) -> float:
+    def _least(self, prompt: Prompt) -> float:
         """The fewest tokens that a provider which read the whole prompt could report."""
         least = usage.least(prompt.kinds)
-        if not self.latest or not prompt.anchored or self._was_too_high(prompt, reported):
+        if not self.latest or not prompt.added:
             return least
         # It may have stopped reading earlier reasoning, of which we have only a rough measure.
         kinds = self.latest.prompt.kinds
         unread = 2 * kinds.reasoning + self.weights.messages * kinds.messages
-        return max(least, self.latest.tokens - unread + usage.least(prompt.kinds.minus(kinds)))
+        return max(least, self.latest.tokens - unread + usage.least(prompt.added))
 
     def _was_too_high(self, prompt: Prompt, reported: int) -> bool:
         """Whether a figure near our own count shows that it was the last one that was wrong."""
-        if not self.latest or not prompt.anchored:
+        if not self.latest or not prompt.added:
             return False
         return 0.8 * self.latest.tokens > reported >= 0.9 * prompt.kinds.dot(self.usual)
 

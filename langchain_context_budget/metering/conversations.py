@@ -30,7 +30,7 @@ class Place(NamedTuple):
     """
 
     thread: str
-    chains: tuple[str, ...]
+    chains: set[str]
     tokens: float
 
 
@@ -44,15 +44,16 @@ class Conversations[T]:
     def get(self, history: History, thread: str) -> T | None:
         """The value that was put last for the conversation that these messages belong to."""
         with self._lock:
-            keys = _keys_of(history, thread) if self._values else ()
-            key = next((key for key in keys if key in self._values), thread)
-            return self._values.get(key)
+            for key in _keys_of(history, thread) if self._values else ():
+                if key in self._values:
+                    return self._values[key]
+            return self._values.get(thread)
 
     def put(self, place: Place, reply: BaseMessage | None, value: T) -> None:
         """Keep a value for the conversation that sent a request, and got this reply."""
         thread = place.thread
         short = ("short",) if place.tokens < _ANYONES_WORDS else ()
-        keys: list[Hashable] = [thread, *((thread, chain, *short) for chain in place.chains)]
+        keys: list[Hashable] = [thread, *[(thread, chain, *short) for chain in place.chains]]
         if reply and reply.id:
             keys.append(_key_of(reply, thread))
         with self._lock:

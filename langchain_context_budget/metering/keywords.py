@@ -3,9 +3,10 @@
 import marshal
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from functools import reduce
+from dataclasses import dataclass
+from functools import lru_cache, reduce
 from itertools import filterfalse
-from typing import Any, NamedTuple
+from typing import Any
 
 from cachetools import LRUCache
 from langchain_core.tools import BaseTool
@@ -22,8 +23,10 @@ from langchain_context_budget.metering.families import Family
 from langchain_context_budget.metering.kinds import NOTHING, Kinds
 from langchain_context_budget.metering.schemas import check_references, check_size, compact
 
-_FORMATS = ("response_format", "text_format", "text", "output_config", "output_format", "format")
-_GEMINI_FORMATS = ("response_json_schema", "response_schema")
+_FORMATS = (
+    *("response_format", "text_format", "text", "output_config", "output_format", "format"),
+    *("response_json_schema", "response_schema"),  # Gemini's
+)
 _PROMPTS = ("system", "instructions", "system_instruction", "documents")
 _NESTS = ("toolConfig", "tool_config", "generation_config", "extra_body")
 _SCHEMA_KEYS = ("properties", "items", "enum", "anyOf", "oneOf", "allOf", "$ref")
@@ -34,7 +37,8 @@ _BUILT_IN = {"bash": 245, "text_editor": 700, "computer": 1_230}
 _OTHER_BUILT_IN = 1_000
 
 
-class Preamble(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)
+class Preamble:
     """Something that the model reads ahead of the messages.
 
     Attributes:
@@ -60,7 +64,6 @@ class Keywords:
     def __init__(self, family: Family, counter: Counter) -> None:
         self._family, self._counter = family, counter
         self._parts: LRUCache[Hashable, Preamble] = LRUCache(2_048)
-        self._totals: LRUCache[Hashable, Preamble] = LRUCache(256)
         self._lock = threading.Lock()
 
     def price(self, kwargs: Mapping[str, Any]) -> Preamble:
@@ -74,22 +77,14 @@ class Keywords:
                 kwargs = {**kwargs, **nested}
         tools = [*(kwargs.get("tools") or ()), *(kwargs.get("functions") or ())]
         parts = [self._cached(self._tool, tool) for tool in tools]
-        for name in (*_FORMATS, *_GEMINI_FORMATS):
-            if kwargs.get(name):
-                parts.append(self._cached(self._format, kwargs[name]))
-        parts += [self._cached(self._prompt, kwargs[name]) for name in _PROMPTS if kwargs.get(name)]
+        parts += [self._cached(self._format, v) for v in filter(None, map(kwargs.get, _FORMATS))]
+        parts += [self._cached(self._prompt, v) for v in filter(None, map(kwargs.get, _PROMPTS))]
         if entry(kwargs, "reasoning", "mode") == "pro":
             parts.append(_PRO_MODE)
         framing = self._family.thinking if entry(kwargs, "thinking", "type") == "enabled" else 0
         if tools:
             framing += self._tool_prompt(kwargs.get("tool_choice") or kwargs.get("toolChoice"))
-        key = hash_of(f"{framing}{''.join([part.key for part in parts])}")
-        with self._lock:
-            if (total := self._totals.get(key)) is None:
-                kinds = reduce(Kinds.plus, [part.kinds for part in parts], Kinds(framing=framing))
-                size, hosted = sum(p.size for p in parts), any(p.hosted for p in parts)
-                total = self._totals[key] = Preamble(key, kinds, size, hosted)
-        return total
+        return _total(framing, *parts)
 
     def _tool_prompt(self, choice: object) -> int:
         if not choice:
@@ -163,6 +158,16 @@ class Keywords:
     def _schema(self, text: str, framing: float, size: int) -> Preamble:
         kinds = self._counter.measure(text)
         return Preamble(hash_of(text), kinds._replace(schema=kinds.tokens, framing=framing), size)
+
+
+@lru_cache(256)
+def _total(framing: int, *parts: Preamble) -> Preamble:
+    return Preamble(
+        key=hash_of(f"{framing}{''.join(part.key for part in parts)}"),
+        kinds=reduce(Kinds.plus, (part.kinds for part in parts), Kinds(framing=framing)),
+        size=sum(part.size for part in parts),
+        hosted=any(part.hosted for part in parts),
+    )
 
 
 def _is_deferred(tool: Any) -> bool:

@@ -3,9 +3,9 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
@@ -37,8 +37,7 @@ _SETTINGS = (
 )
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
     """The size of one request's prompt.
 
     Attributes:
@@ -68,10 +67,10 @@ class Estimate:
     documents: int
     counted_with: str
     exact: bool
-    request: Prompt = field(repr=False, compare=False)
-    rows: list[Row] = field(repr=False, compare=False)
-    calibration: Calibration = field(repr=False, compare=False)
-    place: Place = field(repr=False, compare=False)
+    request: Prompt
+    rows: list[Row]
+    calibration: Calibration
+    place: Place
 
     def cost(self, at: int) -> int:
         """The cost of one of those messages. The parts need not add up to `tokens` exactly."""
@@ -156,20 +155,19 @@ class Meter:
 
         transcript = self.transcript or history
         calibration = self._calibration(transcript, counter)
+        kinds = head.kinds.plus(last.total)
         anchor = calibration.latest.prompt if calibration.latest else None
+        extends = anchor and anchor.head == head.key and _is_read(anchor.chain, history, last)
         request = Prompt(
             head=head.key,
             chain=history.chains[-1] if rows else "",
-            kinds=head.kinds.plus(last.total),
+            kinds=kinds,
             newest=last.total.minus(rows[last.reply - 1].total) if last.reply else NOTHING,
             hosted=head.keywords.hosted,
-            anchored=anchor is not None
-            and anchor.head == head.key
-            and anchor.chain in history
-            and history.position(anchor.chain) >= last.start,
+            added=kinds.minus(anchor.kinds) if anchor and extends else None,
         )
         tokens, margin = calibration.predict(request)
-        chains = (*transcript.chains[-1:], *history.chains[-1:])
+        chains = {*transcript.chains[-1:], *history.chains[-1:]}
         weights, own = calibration.weights, calibration.uncertainty.exact
         return Estimate(
             tokens=round(tokens),
@@ -197,8 +195,7 @@ class Meter:
         """
         calibration, truncated = estimate.calibration, False
         if reported := usage.reported_input(reply, estimate.tokens):
-            truncated = calibration.is_truncated(estimate.request, reported)
-            calibration = calibration.after(estimate.request, reported, window)
+            calibration, truncated = calibration.after(estimate.request, reported, window)
         self._calibrations.put(estimate.place, reply, calibration)
         return truncated
 
@@ -293,6 +290,11 @@ def shallow_copy[T](original: T) -> T:
     return other
 
 
+def _is_read(chain: str, history: History, last: Row) -> bool:
+    """Whether a message is in the history, and the provider has not compacted it away."""
+    return chain in history and history.position(chain) >= last.start
+
+
 def _cost(kinds: Kinds, weights: Kinds) -> int:
     return max(round(kinds.dot(weights)), _media(kinds, weights), 1)
 
@@ -304,7 +306,7 @@ def _media(kinds: Kinds, weights: Kinds) -> int:
 def _settings(llm: BaseChatModel | None) -> dict[str, Any]:
     """What the model adds to the keywords of every call."""
     fields = vars(llm) if llm is not None else {}
-    own = {name: fields[name] for name in _SETTINGS if fields.get(name)}
+    own = {name: fields[name] for name in filter(fields.get, _SETTINGS)}
     return {**own, **(fields.get("model_kwargs") or {})}
 
 

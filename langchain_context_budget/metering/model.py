@@ -261,10 +261,10 @@ class _Shared:
         """The limits as the settings, the server or the catalogue give them, looked up once."""
         llm = with_call_options(self._llm, kwargs)
         key = vars(llm).get("num_ctx")
-        with self._lock:
-            if key not in self._found:
-                self._found[key] = limits_of(llm, self._window)
-            return self._found[key]
+        if key not in self._found:
+            with self._lock:  # So that only one thread asks the server.
+                self._found[key] = self._found.get(key) or limits_of(llm, self._window)
+        return self._found[key]
 
     def stated(self) -> dict[str, int]:
         """The limits that errors have stated lately."""
