@@ -1,6 +1,6 @@
 """Charge a call to its thread: find the allowance, reserve for an attempt, and commit after it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackHandler
@@ -39,15 +39,21 @@ def quote_for(draft: Draft) -> Quote:
 def taking_over(allowance: Allowance, config: RunnableConfig) -> RunnableConfig:
     """The config without the charges of an entry point further out, which would count twice."""
     callbacks: Any = config.get("callbacks")
-    handlers: Iterable[Any] = getattr(callbacks, "handlers", callbacks) or ()
-    for handler in [*handlers]:
+    for handler in [*(getattr(callbacks, "handlers", callbacks) or ())]:
         outer = handler.allowance if isinstance(handler, Charge) else None
         if outer and outer.ledger is allowance.ledger:
             allowance.keep_within(outer)
             handler.stand_aside()
-            callbacks = callbacks.copy()
-            (callbacks.remove if isinstance(callbacks, list) else callbacks.remove_handler)(handler)
+            callbacks = _without(callbacks, handler)
     return {**config, "callbacks": callbacks}
+
+
+def _without(callbacks: Any, handler: BaseCallbackHandler) -> Any:
+    if isinstance(callbacks, list):
+        return [other for other in callbacks if other is not handler]
+    manager = callbacks.copy()
+    manager.remove_handler(handler)
+    return manager
 
 
 def committing_at_end(charge: Charge) -> Io:

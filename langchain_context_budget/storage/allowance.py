@@ -19,7 +19,7 @@ from langchain_context_budget.messages.history import History
 from langchain_context_budget.metering.reading import BudgetExceededError, Reading
 from langchain_context_budget.metering.spending import Quote, Spend, Tariff, may_be_billed
 from langchain_context_budget.storage.entries import ThreadStorage, logger
-from langchain_context_budget.storage.ledger import NOTHING, Ledger
+from langchain_context_budget.storage.ledger import NOTHING, Ledger, Row
 
 _KEY = "__context_budget_allowance"
 _PATIENCE = 30.0
@@ -196,15 +196,18 @@ class Allowance:
         for start, end in pairwise([*sorted({*starts.values()}), len(history)]):
             replies = [m for m in history.messages[start:end] if isinstance(m, AIMessage)]
             names = [name for name in rows if starts[name] == start]
-            for name in names:
-                row = rows[name]
-                asked = replace(quote(), prompt=(row.awaits or {})["tokens"])
-                own = replies if name == names[-1] else replies[:1]
-                own = [self._as_believed(reply, row.awaits or {}) for reply in own]
-                spent = NOTHING.plus(*(_as_answered(asked, m).spent_on(m) for m in own))
-                self.ledger.change(name, add=spent if own else row.held)
-                replies = replies[1:]
+            for at, name in enumerate(names):  # A reply each, and the last takes any left over.
+                own = replies[at:] if name == names[-1] else replies[at : at + 1]
+                self.ledger.change(name, add=self._spent_on(own, rows[name], quote()))
         yield from self.commit([*rows])
+
+    def _spent_on(self, replies: Sequence[AIMessage], row: Row, quote: Quote) -> Spend:
+        """What the call that a row awaited has spent."""
+        if not replies or not row.awaits:
+            return row.held
+        asked = replace(quote, prompt=row.awaits["tokens"])
+        believed = [self._as_believed(reply, row.awaits) for reply in replies]
+        return NOTHING.plus(*(_as_answered(asked, reply).spent_on(reply) for reply in believed))
 
     def _as_believed(self, reply: AIMessage, awaits: Mapping[str, Any]) -> AIMessage:
         """The reply, without its usage if a client has put it in the place of the model's.
@@ -212,12 +215,9 @@ class Allowance:
         The reply of an earlier run comes out of a checkpoint, which sets a message's `type`.
         """
         config = self._storage.config
-        checkpointed = checkpointer_of(config) is not None and not in_subgraph(config)
-        if (
-            not checkpointed
-            or "type" in reply.model_fields_set
-            or awaits.get("run") == run_of(config)
-        ):
+        if "type" in reply.model_fields_set or not checkpointer_of(config) or in_subgraph(config):
+            return reply
+        if awaits.get("run") == run_of(config):
             return reply
         return reply.model_copy(update={"usage_metadata": None, "response_metadata": {}})
 
