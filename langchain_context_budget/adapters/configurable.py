@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from cachetools import LRUCache
-from langchain_core.runnables import Runnable, RunnableConfig, RunnableWithFallbacks
+from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.runnables.config import merge_configs
-from langchain_core.runnables.configurable import DynamicRunnable
 lazy from langchain.chat_models import init_chat_model
+lazy from langchain_core.runnables import RunnableWithFallbacks
+lazy from langchain_core.runnables.configurable import DynamicRunnable
 
 from langchain_context_budget import internals
 from langchain_context_budget.adapters.fingerprints import description

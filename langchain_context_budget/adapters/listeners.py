@@ -6,7 +6,7 @@ from typing import Any
 
 from langchain_core.callbacks import adispatch_custom_event, dispatch_custom_event
 from langchain_core.runnables import RunnableConfig
-from langgraph.runtime import Runtime, get_runtime
+lazy from langgraph.runtime import Runtime, get_runtime
 
 from langchain_context_budget.compaction.draft import Request
 from langchain_context_budget.compaction.records import Compaction, describe

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.runnables import Runnable, RunnableConfig, RunnableWithFallbacks
+from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.base import RunnableBindingBase
-from langchain_core.runnables.configurable import DynamicRunnable
 lazy from langchain.chat_models import init_chat_model
+lazy from langchain_core.runnables import RunnableWithFallbacks
+lazy from langchain_core.runnables.configurable import DynamicRunnable
 
 from langchain_context_budget import internals
 from langchain_context_budget.budget import Budget
