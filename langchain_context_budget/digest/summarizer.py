@@ -2,19 +2,22 @@
 
 import asyncio
 import inspect
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from cachetools import TTLCache
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 lazy from langchain.chat_models import init_chat_model
 
 from langchain_context_budget.budget import Budget
+from langchain_context_budget.digest import settings
 from langchain_context_budget.digest.answers import LATE, Answer, answer_in
 from langchain_context_budget.flow import Flow, blocking, io, within
 from langchain_context_budget.internals import hidden
@@ -34,29 +37,11 @@ EXTRACTIVE = "extractive"
 _ANSWER_SECONDS = 180.0
 _QUICK_SECONDS = 5.0
 _RETRY_SECONDS = 0.5
-_THINKING_TOKENS = 16_000
-_SHAPING = (
-    "stop",
-    "stop_sequences",
-    "response_format",
-    "format",
-    "response_mime_type",
-    "response_schema",
-    "output_format",
-    "text",
-    "tools",
-    "tool_choice",
-)
-"""Settings that shape the model's replies to the user, and would spoil notes."""
+_REST_SECONDS = 600
+"""How long a conversation goes without recall's question, once that was not answered in time."""
 
-_EFFORT = (
-    "reasoning",
-    "reasoning_effort",
-    "effort",
-    "thinking",
-    "thinking_level",
-    "thinking_budget",
-)
+_resting: TTLCache[Hashable, bool] = TTLCache(10_000, _REST_SECONDS)
+_lock = threading.Lock()
 
 
 def resolve(summarizer: SummarizerLike | None) -> Runnable[Any, Any] | str | None:
@@ -136,9 +121,23 @@ class Summarizer:
             return (yield from self._send(runnable, prompt, tokens, config)).after(answer)
         return answer
 
-    def ask_quickly(self, prompt: str, tokens: int, config: RunnableConfig) -> Flow[Answer]:
-        """Send recall's question, once, and wait only a moment."""
-        return self._send(self._runnable(tokens), prompt, tokens, config, "recall", _QUICK_SECONDS)
+    def ask_quickly(
+        self, prompt: str, tokens: int, config: RunnableConfig, conversation: Hashable
+    ) -> Flow[Answer]:
+        """Send recall's question, once, and wait only a moment.
+
+        A model that is too slow for this would hold up every turn in vain. So after a late answer,
+        that conversation does not ask for a while.
+        """
+        with _lock:
+            if (self.name, conversation) in _resting:
+                return Answer()
+        runnable = self._runnable(tokens, quick=True)
+        answer = yield from self._send(runnable, prompt, tokens, config, "recall", _QUICK_SECONDS)
+        if answer.failure == LATE:
+            with _lock:
+                _resting[self.name, conversation] = True
+        return answer
 
     def continuing(
         self,
@@ -238,40 +237,25 @@ class Summarizer:
     def _cap(self, tokens: int, window: int) -> int:
         """The cap on a reply of `tokens`: room to run over, and to think if the model does."""
         llm = self._metered.llm
-        settings = {**vars(llm), **(vars(llm).get("model_kwargs") or {})}
-        thinking = settings.get("thinking")
-        budget = thinking.get("budget_tokens") if isinstance(thinking, Mapping) else None
         needed = min(2 * tokens + 100, max(window // 3, tokens))
-        if isinstance(budget, int):
+        if (budget := settings.thinking_budget(llm)) is not None:
             return budget + needed
         own = reserve_of(llm, self._model.kwargs if self._model else {})
-        if own and not self._can_set_cap:
+        if own and not self._bare:
             return own[0] if self._model or llm is not self._owner.llm else needed
-        thinks = any(map(settings.get, _EFFORT)) or dict(llm.profile or {}).get("reasoning_output")
-        return needed + (min(_THINKING_TOKENS, window // 8) if thinks else 0)
+        return needed + settings.room_to_think(llm, window)
 
     @property
-    def _can_set_cap(self) -> bool:
-        return isinstance(self._source, BaseChatModel)
+    def _bare(self) -> BaseChatModel | None:
+        """The model, if it was given by itself. Only then can its settings be changed."""
+        return self._model.llm if self._model and isinstance(self._source, BaseChatModel) else None
 
-    def _runnable(self, tokens: int) -> Runnable[Any, Any]:
-        """What to call. A bare model is copied, with a cap that suits and nothing in `_SHAPING`."""
-        if not self._can_set_cap or not self._model:
+    def _runnable(self, tokens: int, *, quick: bool = False) -> Runnable[Any, Any]:
+        """What to call for a reply of `tokens`."""
+        if (llm := self._bare) is None:
             return self._source
-        llm = self._model.llm
-        fields = vars(llm)
-        changes: dict[str, Any] = {name: None for name in _SHAPING if fields.get(name)}
-        cap, own = self._cap(tokens, self._metered.limits.window), reserve_of(llm, {})
-        if own and own[1] in fields:
-            changes[own[1]] = cap
-        for nest in ("model_kwargs", "extra_body"):
-            if isinstance(nested := fields.get(nest), Mapping):
-                changes[nest] = {
-                    name: cap if own and name == own[1] else value
-                    for name, value in nested.items()
-                    if name not in _SHAPING
-                }
-        return llm.model_copy(update=changes) if changes else llm
+        llm = settings.plain(llm, self._cap(tokens, self._metered.limits.window))
+        return settings.hurried(llm) if quick else llm
 
 
 def tariffs_of(source: Runnable[Any, Any] | str | None) -> list[Tariff]:

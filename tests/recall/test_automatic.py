@@ -1,6 +1,7 @@
 """Recall with no tool. Every summarizer here is scripted."""
 
 import re
+import threading
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
@@ -8,10 +9,13 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.memory import InMemoryStore
 
 from langchain_context_budget import Budget, forget
+from langchain_context_budget.digest import summarizer as summarizing
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.support.agents import agent_on, restart, stored, thread
 from tests.support.conversation import Thread, chat, opening, prose, steps, text
+from tests.support.providers import Anthropic, OpenAIChat, OpenAIResponses, Reply
 
+THINKING = {"thinking": {"type": "enabled", "budget_tokens": 2_000}, "max_tokens": 3_000}
 FACT = "The osteria by the canal is called Da Nives, and you loved its risotto."
 
 
@@ -123,6 +127,48 @@ def test_its_no_is_believed_and_its_failure_leaves_the_message_itself():
     assert not recalled(asks(talk, "Is a risotto by a canal romantic?"))
     notes.words = RuntimeError("429")
     assert FACT in recalled(asks(talk, "Which osteria did we mean last time?"))
+
+
+def test_a_summarizer_that_is_too_slow_for_the_question_holds_up_only_one_turn(monkeypatch):
+    class Slow(Notes):
+        def __call__(self, prompt):
+            reply = super().__call__(prompt)
+            assert "SEARCH:" not in prompt or released.wait(30)
+            return reply
+
+    released, notes = threading.Event(), Slow()
+    released.set()
+    talk, other = (Thread("wrapper", summarizer=notes) for _ in range(2))
+    until_notes_are_hidden(talk.send)
+    other.send(*opening())
+    for n in range(500, 800, 20):
+        other.send(*filler(20, n))
+    released.clear()
+    with monkeypatch.context() as hurry:
+        hurry.setattr(summarizing, "_QUICK_SECONDS", 0.2)
+        assert FACT in recalled(asks(talk, "Which osteria did we mean last time?"))
+    released.set()
+    asks(talk, "Reserve wherever we ate in Venice.")
+    asks(other, "Reserve wherever we ate in Rome.")
+    assert "in Rome" in str(notes) and "in Venice" not in str(notes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "sent", "quick"),
+    [
+        (OpenAIChat, {"model": "o3", "reasoning_effort": "high"}, "reasoning_effort", "low"),
+        (OpenAIResponses, {"reasoning": {"effort": "high"}}, "reasoning", {"effort": "low"}),
+        (Anthropic, {"model": "claude-sonnet-4-5", **THINKING}, "thinking", None),
+    ],
+)
+def test_a_summarizer_does_not_think_long_over_the_question(serve, kind, settings, sent, quick):
+    server, notes = serve(kind, window=200_000), Notes()
+    server.answer = lambda request: Reply(notes(request.text))
+    talk = Thread("wrapper", summarizer=server.model(**settings))
+    until_notes_are_hidden(talk.send)
+    asks(talk, "Reserve wherever we ate in Venice.")
+    assert "Venice" in notes[-1] and server.bodies[-1].get(sent) == quick
+    assert server.bodies[0][sent] == settings[sent]
 
 
 def test_hidden_notes_survive_a_restart_and_forget_deletes_them(entry):

@@ -87,7 +87,9 @@ def _ask(draft: Draft, at: int, summarizer: Summarizer) -> Flow[Answer]:
     prompt = gate.question(gate.query_of(user_words(message)), "".join(m.text for m in reply))
     if not summarizer.fits(prompt, summarizer.room(_WORDS_TOKENS, draft.metered)):
         return Answer()
-    return (yield from summarizer.ask_quickly(prompt, _WORDS_TOKENS, draft.request.config))
+    request = draft.request
+    conversation = request.storage.thread, *draft.digest.hidden[:1]
+    return (yield from summarizer.ask_quickly(prompt, _WORDS_TOKENS, request.config, conversation))
 
 
 def _lines(
