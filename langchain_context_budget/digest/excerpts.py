@@ -24,7 +24,7 @@ from langchain_context_budget.messages.text import (
     short_call_text,
 )
 from langchain_context_budget.messages.turns import role_of, speaker_of, user_words
-from langchain_context_budget.messages.wording import CHANGE, RULE, date_stamp
+from langchain_context_budget.messages.wording import CHANGE, RULE, YES_OR_NO, date_stamp
 
 _WHOLE = 280
 _SCANNED = 4_000
@@ -159,8 +159,9 @@ def _opening(text: str, *, own: bool) -> str:
 def _needs(quotes: Sequence[Quote], words: Sequence[set[str]]) -> list[list[int]]:
     """For each quote, the others without which it could mislead.
 
-    Any quote needs its date. A person's statement needs the reply to it, their next correction, and
-    their next statement with each of its rare words. Each of those needs its own in turn.
+    Any quote needs its date, and a yes or no needs what it answers. A person's statement needs the
+    reply to it, their next correction, and their next statement with each of its rare words. Each
+    of those needs its own in turn.
     """
     spoken = Counter(
         w for quote, found in zip(quotes, words, strict=True) if _is_persons(quote) for w in found
@@ -169,7 +170,8 @@ def _needs(quotes: Sequence[Quote], words: Sequence[set[str]]) -> list[list[int]
     date: list[int] = []
     for at, quote in enumerate(quotes):
         date = [at] if quote.speaker == _DATE else date
-        needs.append([*date])
+        answers = at > 0 and YES_OR_NO.match(quote.text)
+        needs.append([*date, at - 1] if answers else [*date])
     later: dict[str, list[int]] = defaultdict(list)
     correction: list[int] = []
     reply: list[int] = []

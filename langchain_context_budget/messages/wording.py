@@ -1,4 +1,4 @@
-"""Guess from its wording whether a text sets a rule, changes an earlier statement, or gives a date.
+"""Guess from its wording whether a text is a rule, a correction, a yes or no, or dated.
 
 These guesses decide what is quoted beside what, and never what a text is taken to mean.
 """
@@ -22,6 +22,14 @@ CHANGE = re.compile(
     r"|改|还是|不再|其实|从现在|今后|やっぱり|やはり|方が|ほうが|今後|これから|変更|引っ越",
     re.IGNORECASE,
 )
+YES_OR_NO = re.compile(
+    r"\W{0,4}(?:\w{1,20}: +)?(?:oh,? )?"  # In a group, a message may open with its speaker's name.
+    r"(?:(?:yes|yeah|yep|yup|sure|ok(?:ay)?|absolutely|definitely|of course|agreed|exactly"
+    r"|go ahead|sounds (?:good|great)|no|nope|ja|nein|genau|gerne?|s[ií]|claro|oui|non|да|нет)"
+    r"(?=\s*(?:[,.!—–]|please|$))|好的|是的|可以|不行|不用|はい|いいえ)",
+    re.IGNORECASE,
+)
+"""The start of a message that means nothing, or the wrong thing, without the one before it."""
 
 _YEAR = r"(?:19|20)\d\d"
 _MONTH = (

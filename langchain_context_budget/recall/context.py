@@ -1,5 +1,6 @@
-"""Find what a passage needs beside it so as not to mislead: its date, results and corrections."""
+"""Find what a passage needs beside it so as not to mislead, such as its date or its correction."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
@@ -7,7 +8,7 @@ from heapq import nlargest
 from itertools import islice, takewhile
 
 from langchain_context_budget.messages.cuts import characters, cut_near
-from langchain_context_budget.messages.wording import CHANGE, RULE
+from langchain_context_budget.messages.wording import CHANGE, RULE, YES_OR_NO
 from langchain_context_budget.recall.ranking import terms_of
 from langchain_context_budget.recall.search import PASSAGE_BYTES, Span
 from langchain_context_budget.recall.sources import NOTE, Source
@@ -16,6 +17,12 @@ _OPENING = 80
 _FEW = 3
 _COMPARED = 5
 _MOST_RESULTS = 200
+_LOOK_BACK = 8_000
+_LONGEST_HEADER = 300
+
+_BRACE = re.compile(r"[{}]")
+_LINE_BREAK = re.compile(r"\n|\\+n")
+"""In plain text, or in a string of JSON."""
 
 
 class Context:
@@ -45,11 +52,24 @@ class Context:
     def with_needs(self, span: Span) -> list[Span]:
         """A passage, and the others without which it could mislead."""
         source = self.sources[span.source]
+        if source.speaker in ("tool", "document"):
+            found = (find(source.text, span.start) for find in (_record_start, _table_header))
+            return [span, *(Span(span.source, *place) for place in found if place)]
         if source.speaker != "user":
-            return [span, *self._results(span)]
+            return [span, *self._answered(span), *self._results(span)]
         # The start of a user's message says whether the rest is their own or pasted.
         own = [span, *self._corrections(span)]
-        return [*own, *(self._opening(one.source) for one in own if one.start)]
+        openings = [self._opening(one.source) for one in own if one.start]
+        return [*own, *openings, *self._answered(span)]
+
+    def _answered(self, span: Span) -> list[Span]:
+        """The end of the message to which a passage says yes or no."""
+        source, at = self.sources[span.source], span.source - 1
+        if at < 0 or span.start or source.speaker == NOTE or not YES_OR_NO.match(source.text):
+            return []
+        text = self.sources[at].text
+        reach = characters(text, PASSAGE_BYTES // 3)
+        return [Span(at, cut_near(text, len(text) - 2 * reach, reach), len(text))]
 
     def _opening(self, at: int) -> Span:
         text = self.sources[at].text
@@ -96,3 +116,25 @@ def _change_in(text: str) -> tuple[int, int]:
     assert found
     start = cut_near(text, found.start() - 2 * reach, reach)
     return start, cut_near(text, found.end() + reach // 2, 2 * reach)
+
+
+def _record_start(text: str, at: int) -> tuple[int, int] | None:
+    """The start of the record, or the block of code, that is open at this place. It names it."""
+    depth, earliest = 0, max(at - _LOOK_BACK, 0)
+    for brace in reversed([*_BRACE.finditer(text, earliest, at)]):
+        if (depth := depth + (1 if brace[0] == "}" else -1)) < 0:
+            line = text.rfind("\n", earliest, brace.start()) + 1
+            start = line if brace.start() - line < _OPENING else brace.start()
+            return start, min(cut_near(text, brace.start() + _OPENING, 2 * _OPENING), at)
+    return None
+
+
+def _table_header(text: str, at: int) -> tuple[int, int] | None:
+    """The first row of the Markdown table that goes on at this place."""
+    header, end = None, at
+    breaks = [*_LINE_BREAK.finditer(text, max(at - _LOOK_BACK, 0), at)]
+    for start, before in reversed([(0, 0), *((found.end(), found.start()) for found in breaks)]):
+        if not text.startswith("|", start):
+            break
+        header, end = (start, end), before
+    return header if header and 0 < header[1] - header[0] <= _LONGEST_HEADER else None

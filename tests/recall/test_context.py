@@ -94,6 +94,26 @@ def test_a_part_of_a_result_says_how_the_call_ended():
     assert "[tool run(suite=all), reported 3 failed, 40 passed] test_quokka PASSED" in found
 
 
+def test_a_part_of_a_result_comes_with_the_start_of_its_record_and_its_tables_header():
+    rows = "".join(f"| Region {n} | {n}.5 | {n}.7 |\n" for n in range(60))
+    table = f"{prose(150)}\n| Place | 2024 | 2025 |\n{rows}| Tasmania | 8.1 | 9.2 |\n"
+    pages = [{"title": "Costs", "text": prose(300)}, {"title": "Sales by place", "text": table}]
+    talk = Thread("wrapper", window=4_000, summarizer=no_rules)
+    talk.send(*opening(), *step(json.dumps(pages)), *filler(70))
+    found = recalled(asks(talk, "How did Tasmania do?"))
+    places = [found.find(s) for s in ("Sales by place", "| Place | 2024 | 2025 |", "| Tasmania")]
+    assert 0 < places[0] < places[1] < places[2]
+
+
+@pytest.mark.parametrize("summarizer", [no_rules, "extractive"])
+def test_a_yes_comes_with_what_it_answers(summarizer):
+    offer = AIMessage("Shall I take the later one?")
+    talk = Thread("wrapper", summarizer=summarizer)
+    talk.send(*opening(), *filler(9), offer, HumanMessage("Yes, always, for Tasmania."), *filler())
+    sent = text(asks(talk, "What did I say about Tasmania?"))
+    assert 0 < sent.find(offer.text) < sent.find("Yes, always")
+
+
 def test_a_heading_shows_nothing_that_a_redactor_would_hide():
     @wrap_model_call
     def redact(request, handler):
