@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from cachetools import LRUCache
 from langchain_core.documents import Document
@@ -256,7 +256,7 @@ class CompactionNode(Runnable[Any, dict[str, Any]]):
             update[self._documents_key] = replacing(channels.get(self._documents_key), kept)
         if plan.record:
             if records and not since_cleared(records, messages):
-                cast(dict[str, Any], plan.record)["first"] = True
+                plan.record["first"] = True
             lost = [m for m in plan.touched if rewrites or m in carriers]
             yield from self._publish(call, plan.record, lost, channels)
         if added := call.for_state:

@@ -222,8 +222,7 @@ class Policy:
 
     def _recall(self, draft: Draft, done: Sequence[Done]) -> Flow[Shed | None]:
         """Recall for the user's newest message, once, if anything was shed and there is room."""
-        has_shed = done or draft.view.changes_history or draft.request.records
-        if not (has_shed and draft.metered.budget.auto_recall):
+        if not draft.metered.budget.auto_recall or not (done or _has_shed(draft)):
             return None
         if not (draft.messages and voice_of(draft.messages[-1])):
             return None
@@ -235,6 +234,13 @@ class Policy:
             return None
         shed = yield from add_recalled(draft, at, tokens, self._summarizer)
         return shed if shed and shed.draft.fits else None
+
+
+def _has_shed(draft: Draft) -> bool:
+    """Whether the thread has shed anything. A parent graph may keep a rewrite and no record."""
+    marks = filter(None, draft.request.history.column(marks_of))
+    rewritten = any(found.keys() - {"pinned"} for found in marks)
+    return rewritten or draft.view.changes_history or bool(draft.request.records)
 
 
 def _awaiting_recall(draft: Draft) -> int | None:

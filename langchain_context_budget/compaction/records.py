@@ -51,6 +51,8 @@ class Compaction(TypedDict):
             was rewritten.
         notes: The notes that it took out of the digest, by their keys.
         saved: Beside a transcript that is kept, it saved messages that the transcript lacks.
+        earlier: On a record that came from storage: what the records before it shed and saved.
+        first: It is the first since the thread's messages were cleared.
         originals: What was shed, when the store would not take it.
         thread_id: The config's `thread_id` or `session_id`, as text. Format 1 lacks this and the
             next two.
@@ -74,6 +76,8 @@ class Compaction(TypedDict):
     view: dict[str, Any] | None
     notes: NotRequired[dict[str, str]]
     saved: NotRequired[bool]
+    earlier: NotRequired[dict[str, Any]]
+    first: NotRequired[bool]
     originals: NotRequired[str]
     thread_id: NotRequired[str | None]
     agent: NotRequired[str | None]

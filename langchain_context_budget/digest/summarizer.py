@@ -19,7 +19,7 @@ lazy from langchain.chat_models import init_chat_model
 from langchain_context_budget.budget import Budget
 from langchain_context_budget.digest import settings
 from langchain_context_budget.digest.answers import LATE, Answer, answer_in
-from langchain_context_budget.flow import Flow, blocking, io, within
+from langchain_context_budget.flow import Flow, blocking, io, threaded, within
 from langchain_context_budget.internals import hidden
 from langchain_context_budget.messages.turns import split_system
 from langchain_context_budget.metering.bindings import unwrap
@@ -192,8 +192,11 @@ class Summarizer:
         self, runnable: Runnable[Any, Any], prompt: Any, config: RunnableConfig, seconds: float
     ) -> Flow[Answer]:
         started, seconds = time.monotonic(), self.patience(seconds)
+        wait = io(runnable.invoke, runnable.ainvoke, prompt, config)
+        if isinstance(runnable, RunnableLambda) and not hasattr(runnable, "afunc"):
+            wait = threaded(wait.run)  # If it hung in the loop's own threads, it would use them up.
         try:
-            reply = yield within(seconds, io(runnable.invoke, runnable.ainvoke, prompt, config))
+            reply = yield within(seconds, wait)
         except Exception as error:
             late = time.monotonic() - started >= seconds
             failure = LATE if late else f"it raised {type(error).__name__}"

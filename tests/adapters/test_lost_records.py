@@ -97,3 +97,13 @@ def test_in_a_subgraph_whose_parent_keeps_no_records(entry, sync):
     for new in (with_fact(), more(1)[1:], more(2)[1:], [QUESTION]):
         state = run(graph, {"messages": new}, thread("1"), sync)
     assert FACT in state["messages"][-2].text
+
+
+def test_automatic_recall_works_in_a_subgraph_whose_parent_keeps_no_records(entry):
+    model = searching()
+    child = agent_on(entry, model, summarizer=Prompts())
+    parent = StateGraph(MessagesState).add_node("child", child).add_edge(START, "child")
+    graph = parent.compile(InMemorySaver())
+    for new in (with_fact(), more(1)[1:], ["How long is the Lisbon voucher good for?"]):
+        graph.invoke({"messages": new}, thread("1"))
+    assert FACT in model.requests[-1][-3].text

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
@@ -355,3 +356,27 @@ def test_a_client_that_sends_only_its_last_messages_pays_little_more():
 
     model = ScriptedChatModel(window=2_400, max_tokens=50)
     assert summaries(61) <= 2 * summaries(10**6)
+
+
+async def test_a_sync_summarizer_that_hangs_holds_up_no_other_conversation():
+    asked, released = threading.Event(), threading.Event()
+
+    def hanging(prompt):
+        asked.set()
+        released.wait()
+        return "Notes."
+
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+    stuck, other = (
+        BudgetedChatModel(ScriptedChatModel(window=3_000), summarizer=summarizer)
+        for summarizer in (hanging, "extractive")
+    )
+    waiting = asyncio.create_task(stuck.ainvoke(history()))
+    try:
+        while not asked.is_set():
+            await asyncio.sleep(0.01)
+        reply = await asyncio.wait_for(other.ainvoke(history(41)), 15)
+    finally:
+        released.set()
+        await waiting
+    assert reply.response_metadata["compactions"]
