@@ -262,7 +262,10 @@ class Writer:
 
     def _condensed(self, start: int, end: int, tokens: int) -> Flow[list[Part]]:
         text = "\n".join(notes.text for notes in self.backlog.digest.notes[start:end])
-        prompt = prompts.for_condensing(text, tokens, self.backlog.instructions)
+        task, _ = self.context or ("", "")
+        task = whole_sentences(task, _CONTEXT_TOKENS // 2, self.summarizer.count)
+        context = prompts.tagged("task", task) + prompts.tagged("now", self.backlog.digest.now)
+        prompt = prompts.for_condensing(text, context, tokens, self.backlog.instructions)
         return [Part(start, end, [(yield from self._ask(prompt, tokens))], tokens)]
 
     def _reread(self, at: int, messages: Numbered) -> Flow[list[Part]]:

@@ -60,6 +60,15 @@ def test_notes_are_appended_and_the_old_ones_keep_their_bytes(entry):
     assert sum("Answer 3:" in prompt for prompt in thread.summarizer) == 1
 
 
+def test_notes_are_condensed_with_the_task_and_the_work_in_hand_in_view(entry):
+    asked = []
+    thread = Thread(entry, summarizer=lambda prompt: asked.append(prompt) or wordy(prompt))
+    thread.send(*opening())
+    talk(thread, 120)
+    prompt = next(prompt for prompt in asked if prompt.startswith("Shorten"))
+    assert f"<task>{opening()[-1].text}</task>\n<now>Pots, at " in prompt
+
+
 def test_the_work_in_hand_is_rewritten(entry):
     thread = Thread(entry, summarizer=wordy, auto_recall=False)
     thread.send(*opening())
