@@ -180,16 +180,10 @@ class Outline:
         If the task may be a few-shot example, its answer stays, to keep the pair whole. So does the
         message ahead of a system message that cannot be moved to the front.
         """
-        messages, anchors = (
-            self.history.messages,
-            self.protected | self._around_latest | self._round_opener,
-        )
-        if (
-            self.task is not None
-            and self.task in self.fixed
-            and may_be_example(messages, self.task)
-        ):
-            anchors.add(self.task + 1)
+        messages, task = self.history.messages, self.task
+        anchors = self._in_hand.copy()
+        if task is not None and task in self.fixed and may_be_example(messages, task):
+            anchors.add(task + 1)
         anchors |= {
             at - 1 for at in self.reminders if at in self.fixed and not can_lead(messages[at])
         }
@@ -198,13 +192,14 @@ class Outline:
     @cached_property
     def held(self) -> set[int]:
         """What stays only while it is the work in hand, and so stands after the digest."""
-        passing = (self.protected | self._around_latest | self._round_opener) - self.fixed
-        turns = (
-            turn
-            for turn in self.turns
-            if not passing.isdisjoint(turn) and self.fixed.isdisjoint(turn)
-        )
-        return {*chain(*turns)} - self.ours
+        passing = self._in_hand - self.fixed
+        turns = [turn for turn in self.turns if not passing.isdisjoint(turn)]
+        return {*chain(*filter(self.fixed.isdisjoint, turns))} - self.ours
+
+    @cached_property
+    def _in_hand(self) -> set[int]:
+        """The protected messages, and those that the work in hand needs beside them."""
+        return self.protected | self._around_latest | self._round_opener
 
     @cached_property
     def _around_latest(self) -> set[int]:

@@ -89,7 +89,7 @@ class Calibration:
             last, per_message = first, extra / growth.messages
         # Nor this much to the smallest prompt: that is a part which we are not shown.
         hidden = first.tokens > _MOST_RATIO * first.prompt.kinds.dot(self.usual)
-        excess = last.excess - hidden * first.excess
+        excess = last.excess - first.excess if hidden else last.excess
         # A short prompt says little of its text, and so does one that is mostly media.
         text, other = self._split(last.prompt.kinds)
         ratio = 1 + excess * text / (text**2 + (2 * other) ** 2 + (_ENOUGH / 2) ** 2)
@@ -180,8 +180,9 @@ class Calibration:
             return 0, prompt.kinds
         # What we are not shown is in every request, unless it was in media that have since gone.
         kinds = self.smallest.prompt.kinds
-        hidden = max(self.smallest.tokens - kinds.dot(self.weights), 0)
-        return hidden * (self._split(prompt.kinds)[1] >= self._split(kinds)[1]), prompt.kinds
+        if self._split(prompt.kinds)[1] < self._split(kinds)[1]:
+            return 0, prompt.kinds
+        return max(self.smallest.tokens - kinds.dot(self.weights), 0), prompt.kinds
 
     def _unlike(self, new: Kinds) -> Kinds:
         """How new content differs from the mix of text that the ratio was measured on."""
@@ -190,7 +191,7 @@ class Calibration:
         seen = self.latest.prompt.kinds
         share = min(new.tokens / max(seen.tokens, 1), seen.tokens / _ENOUGH)
         if self.uncertainty.exact and self._as_expected:  # Each kind seen is as we count it.
-            return Kinds._make(a * (b < _ENOUGH) for a, b in zip(new, seen, strict=True))
+            return Kinds._make(a if b < _ENOUGH else 0 for a, b in zip(new, seen, strict=True))
         return new.minus(seen._replace(images=0, media=0, reasoning=0).times(share))
 
     @cached_property

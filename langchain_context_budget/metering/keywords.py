@@ -87,13 +87,14 @@ class Keywords:
         return _total(framing, *parts)
 
     def _tool_prompt(self, choice: object) -> int:
-        if not choice:
-            return self._family.tools
-        if isinstance(choice, Mapping):
+        family = self._family
+        if choice and isinstance(choice, Mapping):
             choice = choice.get("type", next(iter(choice), None))
-        forced = bool(choice) and choice not in ("auto", "none", "allowed_tools")
-        named = forced and choice not in ("any", "required", True)
-        return self._family.tools + forced * self._family.forced + named * self._family.named
+        if not choice or choice in ("auto", "none", "allowed_tools"):
+            return family.tools
+        if choice in ("any", "required", True):
+            return family.tools + family.forced
+        return family.tools + family.forced + family.named
 
     def _cached(self, price: Callable[[Any], Preamble], value: Any) -> Preamble:
         fingerprint = _fingerprint(value)

@@ -63,7 +63,11 @@ class Room(NamedTuple):
             (estimate.pages, limits.max_pages),
             (estimate.documents, limits.max_documents),
         )
-        return max((held / max(most, 0.5) for held, most in pairs if most is not None), default=0)
+        largest = 0.0
+        for held, most in pairs:
+            if most is not None:
+                largest = max(largest, held / max(most, 0.5))
+        return largest
 
 
 class MeteredModel:
@@ -195,7 +199,7 @@ class MeteredModel:
             return {}
         if not overflow.media and sent.all_media and sent.size > _LEAST_BYTE_LIMIT:
             return {"max_bytes": sent.size * 9 // 10}
-        kinds = overflow.media or ("images",) * (sent.images > 1)
+        kinds = overflow.media or (("images",) if sent.images > 1 else ())
         held = {f"max_{kind}": count for kind in kinds if (count := getattr(sent, kind))}
         total = sum(held.values())
         most = total // 2 if again else total - 1
@@ -209,7 +213,9 @@ class MeteredModel:
         """The lower limit on tokens that the error states, if it is believable."""
         name, known = _refused_by(overflow, room.limits)
         stated = overflow.limit or 0
-        asked = max(2 * sent.tokens, overflow.prompt or 0) + room.reserved * (name == "window")
+        asked = max(2 * sent.tokens, overflow.prompt or 0)
+        if name == "window":
+            asked += room.reserved
         if not _LEAST_LIMIT <= stated < min(known, asked):
             return {}
         # A short request says nothing of the window, whatever its error says.
@@ -261,14 +267,14 @@ class _Shared:
         """The limits as the settings, the server or the catalogue give them, looked up once."""
         llm = with_call_options(self._llm, kwargs)
         key = vars(llm).get("num_ctx")
-        if key not in self._found:
-            with self._lock:  # So that only one thread asks the server.
-                self._found[key] = self._found.get(key) or limits_of(llm, self._window)
-        return self._found[key]
+        with self._lock:
+            if key not in self._found:
+                self._found[key] = limits_of(llm, self._window)
+            return self._found[key]
 
     def stated(self) -> dict[str, int]:
         """The limits that errors have stated lately."""
-        return _unexpired(self._stated)
+        return _unexpired(self._stated) if self._stated else {}
 
     def state(self, name: str, limit: int) -> None:
         """Believe a limit for a while, unless a request that passed it has lately succeeded."""

@@ -111,6 +111,26 @@ class MessagePrices:
         return price
 
     def _count(self, message: BaseMessage, parallel: bool) -> Price:
+        tally = self._tally(message, parallel)
+        kinds = Kinds(
+            framing=tally.framing,
+            messages=1,
+            calls=tally.calls,
+            images=sum(tally.images),
+            media=tally.media,
+            reasoning=tally.reasoning,
+        )
+        for text in filter(None, tally.texts):
+            kinds = kinds.plus(self._counter.measure(text))
+        for name in tally.tool_names:
+            kinds = kinds.plus(self._measure_name(name))
+        # JSON escapes some symbols, and some clients escape all that is not ASCII.
+        size = tally.size + kinds.characters + kinds.symbols / 4 + kinds.cjk + kinds.foreign
+        files = len(tally.images), tally.pages, tally.documents
+        return Price(kinds, int(size), *files, tally.thinks, tally.cites, tally.restarts)
+
+    def _tally(self, message: BaseMessage, parallel: bool) -> _Tally:
+        """The texts that the model reads in a message, and all that is added to them."""
         family, fields = self._family, vars(message)
         tally = _Tally(framing=family.message)
         calls = [*fields.get("tool_calls", ()), *fields.get("invalid_tool_calls", ())]
@@ -131,29 +151,15 @@ class MessagePrices:
             tally.framing += family.name
         if "tool_calls" in fields:
             tally.framing += family.assistant
-            tally.framing += family.preamble * bool(calls and any(tally.texts))
+            if calls and any(tally.texts):
+                tally.framing += family.preamble
             for call in calls:
                 self._call(call.get("name"), call.get("args"), tally)
             if len(calls) > 1:
                 tally.framing += family.parallel + family.parallel_call * len(calls)
         elif message.type == "system":
             tally.framing += family.system
-        kinds = Kinds(
-            framing=tally.framing,
-            messages=1,
-            calls=tally.calls,
-            images=sum(tally.images),
-            media=tally.media,
-            reasoning=tally.reasoning,
-        )
-        for text in filter(None, tally.texts):
-            kinds = kinds.plus(self._counter.measure(text))
-        for name in tally.tool_names:
-            kinds = kinds.plus(self._measure_name(name))
-        # JSON escapes some symbols, and some clients escape all that is not ASCII.
-        size = tally.size + kinds.characters + kinds.symbols / 4 + kinds.cjk + kinds.foreign
-        files = len(tally.images), tally.pages, tally.documents
-        return Price(kinds, int(size), *files, tally.thinks, tally.cites, tally.restarts)
+        return tally
 
     def _call(self, name: object, arguments: object, tally: _Tally) -> None:
         family = self._family
@@ -192,7 +198,8 @@ class MessagePrices:
             tally.size += len(payload)
             tally.restarts |= bool(summary) or "content" not in block
         else:
-            tally.framing += self._family.document * (kind in DOCUMENTS)
+            if kind in DOCUMENTS:
+                tally.framing += self._family.document
             tally.cites |= block.get("citations") == {"enabled": True}
             self._unknown(block, tally)
         return None

@@ -20,6 +20,15 @@ from tests.benchmarks.synthetic import Instant, history, prose, setting, turn
 from tests.benchmarks.tables import table
 
 WINDOW = 16_000
+IMPORTS = (
+    "from langchain_core.language_models import BaseChatModel",
+    "from langchain_context_budget import BudgetedChatModel",
+    "from langgraph.graph import StateGraph",
+    "from langchain_context_budget import CompactionNode",
+    "from langchain.agents import create_agent",
+    "from langchain_context_budget import ContextBudgetMiddleware",
+)
+"""What the user of each entry point imports anyway, and then the entry point."""
 
 
 def run(options):
@@ -27,10 +36,7 @@ def run(options):
     with tempfile.TemporaryDirectory() as folder:
         rows = [growth(*feature) for feature in features(Path(folder))]
     table("A usual size and ten times that, best of three, milliseconds", rows)
-    table(
-        "Importing, best of three",
-        [*map(import_time, ("langgraph.prebuilt", "langchain_context_budget"))],
-    )
+    table("Importing, best of three", [*map(import_time, IMPORTS)])
     limits.run()
 
 
@@ -118,7 +124,7 @@ def _reading(folder, size):
     return partial(read_transcripts, path)
 
 
-def import_time(module):
-    code = f"import time; t = time.process_time(); import {module}; print(time.process_time() - t)"
+def import_time(statement):
+    code = f"import time; t = time.process_time(); {statement}; print(time.process_time() - t)"
     seconds = (float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
-    return {"Module": module, "Milliseconds": min(seconds) * 1000}
+    return {"Statement": statement, "Milliseconds": min(seconds) * 1000}
