@@ -36,6 +36,8 @@ _CALL = "assistant's call"
 _DATE = "date"
 
 _PASTE = re.compile(r"[:：?？]\s|\n|\bDear |(?<!\w)[\"'“„«「>]")
+_LEADS_IN = re.compile(r"[:：][*\s]*\Z")
+_ASKS = re.compile(r"[?？][*\s]*\Z")
 _ACTION = re.compile(r"(?i)write|edit|creat|updat|modif|delet|cancel|send|book|replace|insert|pay")
 _WORD = re.compile(r"(?=([\u0e00-\u0e7f\u3040-\u9fff]{2}))|\b([^\W\d_\u3040-\u9fff]{3,})")
 _HEADING = re.compile(r"^\[turn (\d+), ([^\]\n]*)\] ", re.MULTILINE)
@@ -130,9 +132,10 @@ def _candidates(turns: Sequence[tuple[int, BaseMessage]]) -> Iterator[Quote]:
 
 
 def _opening(text: str, *, own: bool) -> str:
-    """A short text whole. Of a long one the first sentences, and a user's rules and corrections.
+    """A short text whole. Of a long one the first sentences, and a few later ones that matter.
 
-    Those are taken only from ahead of anything that may open pasted text.
+    For a user's `own` text, those are rules and corrections, from ahead of anything that may open
+    pasted text. For any other, it is a closing question, which the next message will answer.
     """
     length = characters(text[:_WHOLE], _WHOLE)
     paste = _PASTE.search(text, 10, _SCANNED) if own else None
@@ -141,13 +144,14 @@ def _opening(text: str, *, own: bool) -> str:
         return text
     ends = [end for end in sentence_ends(text[:_SCANNED]) if end < _SCANNED]
     ends = [end for end in ends if not paste or end <= paste.end()]
-    first = max((end for end in ends if end <= length), default=0)
-    later = [
-        (a, b)
-        for a, b in pairwise([0, *ends])
-        if own and a >= first and b - a <= length
-        if RULE.search(said := text[a:b].strip()) or CHANGE.search(said)
-    ]
+    # A heading or a lead-in would mislead without what follows it.
+    stops = (end for end in ends if end <= length and (own or not _LEADS_IN.search(text, 0, end)))
+    first = max(stops, default=0)
+    later = [(a, b) for a, b in pairwise([0, *ends]) if a >= first and b - a <= length]
+    if own:
+        later = [(a, b) for a, b in later if _is_binding(text[a:b].strip())]
+    else:
+        later = [(a, b) for a, b in later[-2:] if _ASKS.search(text, a, b)]
     shown, end = text[:first], first
     for a, b in later[:3]:
         shown += text[a:b] if a == end else f"{shown and ' '}{_GAP} {text[a:b].strip()}"
@@ -188,6 +192,10 @@ def _needs(quotes: Sequence[Quote], words: Sequence[set[str]]) -> list[list[int]
     return needs
 
 
+def _is_binding(text: str) -> bool:
+    return bool(RULE.search(text) or CHANGE.search(text))
+
+
 def _is_persons(quote: Quote) -> bool:
     return quote.speaker == "user" or quote.speaker.startswith("participant")
 
@@ -196,6 +204,6 @@ def _weight(quote: Quote) -> float:
     if quote.speaker == PERSON:
         return 8
     if is_users(quote):
-        return 5 if RULE.search(quote.text) or CHANGE.search(quote.text) else 1.5
+        return 5 if _is_binding(quote.text) else 1.5
     acted = quote.speaker == _CALL and _ACTION.search(quote.text.partition("(")[0])
     return 3 if acted else 1

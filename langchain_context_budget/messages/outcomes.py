@@ -42,7 +42,7 @@ _EXIT_CODE = re.compile(
     r"(-?\d{1,3})\b(?!\.\d)",
     re.IGNORECASE,
 )
-_MASKS_EXIT_CODE = re.compile(r"\|| &(?![&\w>])")
+_MASKS_EXIT_CODE = re.compile(r"(?<!\\)\|| &(?![&\w>])")
 """After `pytest | tail` or `server &`, the exit code is not that of the command."""
 
 _OPENS_WITH_ERROR = re.compile(

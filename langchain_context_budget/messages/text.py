@@ -74,16 +74,23 @@ def call_text(call: Mapping[str, Any]) -> str:
 
 
 def short_call_text(call: Mapping[str, Any], length: int) -> str:
-    """A tool call on one line of about `length` characters. An argument is whole, or is `…`."""
-    args, shown = call.get("args"), []
+    """A tool call on one line of about `length` characters.
+
+    An argument is whole, or is `…`. Only the first may be cut, to its first line: in a command,
+    that line says what is done with the rest.
+    """
+    args, shown = call.get("args"), list[str]()
     if not isinstance(args, dict):
         return f"{call.get('name')}({'…' if args else ''})"
     for name, value in args.items():
-        text = as_text(value)
-        fits = len(name) + len(text) < length and text.isprintable()
-        shown.append(f"{name}={text if fits else '…'}" if len(name) < length else "…")
-        if shown[-1] == "…":
+        if len(name) >= length:
+            shown.append("…")
             break
+        text = as_text(value)
+        if not shown and 0 < (end := text.find("\n", 0, length)) < len(text) - 1:
+            text = f"{text[:end]} …"
+        fits = len(name) + len(text) < length and text.isprintable()
+        shown.append(f"{name}={text if fits else '…'}")
         length -= len(shown[-1]) + 2
     return f"{call.get('name')}({', '.join(shown)})"
 

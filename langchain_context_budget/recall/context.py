@@ -56,7 +56,7 @@ class Context:
             found = (find(source.text, span.start) for find in (_record_start, _table_header))
             return [span, *(Span(span.source, *place) for place in found if place)]
         if source.speaker != "user":
-            return [span, *self._answered(span), *self._results(span)]
+            return [span, *self._answered(span), *self._calls(span)]
         # The start of a user's message says whether the rest is their own or pasted.
         own = [span, *self._corrections(span)]
         openings = [self._opening(one.source) for one in own if one.start]
@@ -71,15 +71,19 @@ class Context:
         reach = characters(text, PASSAGE_BYTES // 3)
         return [Span(at, cut_near(text, len(text) - 2 * reach, reach), len(text))]
 
-    def _opening(self, at: int) -> Span:
+    def _opening(self, at: int, start: int = 0) -> Span:
         text = self.sources[at].text
         reach = characters(text, _OPENING)
-        return Span(at, 0, cut_near(text, reach, reach))
+        return Span(at, start, cut_near(text, start + reach, reach))
 
-    def _results(self, span: Span) -> Iterator[Span]:
-        """The start of the result of each call that a passage shows."""
-        calls = self.sources[span.source].calls
-        shown = {call.id for call in calls if call.start < span.end and span.start < call.end}
+    def _calls(self, span: Span) -> Iterator[Span]:
+        """The start of each call that a passage shows any of, and the start of its result."""
+        shown = set()
+        for call in self.sources[span.source].calls:
+            if call.start < span.end and span.start < call.end:
+                shown.add(call.id)
+            if call.start < span.start < call.end:
+                yield self._opening(span.source, call.start)
         later = range(span.source + 1, len(self.sources) if shown else 0)
         results = takewhile(lambda at: self.sources[at].speaker == "tool", later)
         for at in islice(results, _MOST_RESULTS):

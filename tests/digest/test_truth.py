@@ -275,3 +275,16 @@ def test_an_argument_that_was_rejected_is_not_listed():
     calls = [*rejected, *calling(1, item="item_200")]
     (names,) = part(Thread("wrapper").send(*opening(), *calls, *filler()), "names")
     assert names.endswith(": item=item_200")
+
+
+def test_a_script_that_was_only_written_does_not_seem_to_have_run():
+    written = step("exit code 0", name="bash", command=f"cat > a.py << 'EOF'\n{prose(99)}\nEOF")
+    sent = Thread("wrapper", summarizer="extractive").send(*opening(), *written, *history(60)[2:])
+    assert "bash(command=cat > a.py << 'EOF' …) -> reported exit code 0" in text(sent)
+
+
+def test_a_long_reply_is_quoted_with_its_question_and_no_bare_heading():
+    reply = f"I checked.\n**Moving to JFK:**\nThat cannot be done, as {prose(80)}\nCancel instead?"
+    said = [AIMessage(reply), HumanMessage("No, never cancel.")]
+    sent = Thread("wrapper", summarizer="extractive").send(*opening(), *said, *history(60)[2:])
+    assert "I checked.\n […] Cancel instead?" in text(sent)

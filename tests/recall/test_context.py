@@ -82,6 +82,7 @@ def test_an_argument_comes_with_its_call_and_how_that_ended(entry):
     talk.send(*opening(), *mailed, *filler())
     found = recalled(asks(talk, "What did you say about the quokka sanctuary?"))
     found = re.sub(r", ref=[\w@]+", "", found)
+    assert '[assistant] send_mail(to=["ann"], body=' in found
     assert "[assistant, within its call to send_mail] …" in found
     assert '[tool send_mail(to=["ann"], body=…)] Error: the mailbox is full.' in found
 
