@@ -78,7 +78,7 @@ class Backlog:
         instructions: The user's own, for the summarizer.
         read: Gives the first so many messages, whole, as the model was given them.
         reread: Gives messages that were folded unread, as `Notes.unread` names them.
-        context: Gives the start of the task, and of the user's last request ahead of the backlog.
+        context: Gives the task, and the user's last request ahead of the backlog.
     """
 
     digest: Digest

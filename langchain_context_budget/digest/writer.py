@@ -28,7 +28,7 @@ from langchain_context_budget.digest.pieces import (
 from langchain_context_budget.digest.sections import newest_within
 from langchain_context_budget.digest.summarizer import Summarizer
 from langchain_context_budget.flow import Flow, together
-from langchain_context_budget.messages.text import whole_sentences
+from langchain_context_budget.messages.text import both_ends
 from langchain_context_budget.messages.turns import (
     bridged_question,
     user_words,
@@ -171,9 +171,9 @@ class Writer:
         backlog, count = self.backlog, self.summarizer.count
         tokens = min(room // 3, _CONTEXT_TOKENS)
         asked = (user_words(m) for _, m in reversed(messages[:start]) if voice_of(m) == "user")
-        request = whole_sentences(next(asked, self.context[1]), tokens, count)
+        request = both_ends(next(asked, self.context[1]), tokens, count)
         is_first = not start and not backlog.digest.turns  # Its own turns begin with the task.
-        task = "" if is_first else whole_sentences(self.context[0], tokens, count)
+        task = "" if is_first else both_ends(self.context[0], tokens, count)
         lines = backlog.digest.text.split("\n")
         if backlog.digest.now and not start:
             lines.append(f"(In hand: {backlog.digest.now})")
@@ -263,7 +263,7 @@ class Writer:
     def _condensed(self, start: int, end: int, tokens: int) -> Flow[list[Part]]:
         text = "\n".join(notes.text for notes in self.backlog.digest.notes[start:end])
         task, _ = self.context or ("", "")
-        task = whole_sentences(task, _CONTEXT_TOKENS // 2, self.summarizer.count)
+        task = both_ends(task, _CONTEXT_TOKENS // 2, self.summarizer.count)
         context = prompts.tagged("task", task) + prompts.tagged("now", self.backlog.digest.now)
         prompt = prompts.for_condensing(text, context, tokens, self.backlog.instructions)
         return [Part(start, end, [(yield from self._ask(prompt, tokens))], tokens)]

@@ -11,7 +11,7 @@ from langchain_core.messages import BaseMessage
 from langchain_context_budget.messages.attachments import attachment_in, content_of, is_media
 from langchain_context_budget.messages.blocks import CALLS, REASONING, RESULTS, TEXTS
 from langchain_context_budget.messages.blocks import Path as Path
-from langchain_context_budget.messages.cuts import last_cut, sentence_ends
+from langchain_context_budget.messages.cuts import cut_after, last_cut, sentence_ends
 
 type Count = Callable[[str], int]
 
@@ -143,6 +143,15 @@ def whole_sentences(text: str, tokens: int, count: Count) -> str:
     if ends := [end for end in sentence_ends(text[: length + 2]) if end <= length]:
         return text[: ends[-1]].rstrip()
     return f"{start}…" if (start := text[: last_cut(text, length)].rstrip()) else ""
+
+
+def both_ends(text: str, tokens: int, count: Count) -> str:
+    """A text within about `tokens`, less its middle if need be. A request may be at either end."""
+    if whole_sentences(text, tokens, count) == text:
+        return text
+    start = whole_sentences(text, tokens * 2 // 3, count)
+    end = text[cut_after(text, len(text) - len(head(text, tokens // 3, count))) :]
+    return f"{start} […] {end}".strip()
 
 
 def quoter(*tags: str) -> Callable[[str], str]:

@@ -288,3 +288,12 @@ def test_a_long_reply_is_quoted_with_its_question_and_no_bare_heading():
     said = [AIMessage(reply), HumanMessage("No, never cancel.")]
     sent = Thread("wrapper", summarizer="extractive").send(*opening(), *said, *history(60)[2:])
     assert "I checked.\n […] Cancel instead?" in text(sent)
+
+
+def test_the_summarizer_is_given_both_ends_of_a_long_task(entry):
+    thread = Thread(entry, 6_000)
+    thread.send(HumanMessage(f"You are an analyst. {prose(900)} What did Acme earn?"))
+    for start in (0, 100):
+        thread.send(*(message for n in range(start, start + 80) for message in chat(n)))
+    assert len(thread.records) == 2
+    assert all("an analyst. […] " in p and "What did Acme earn?" in p for p in thread.summarizer)

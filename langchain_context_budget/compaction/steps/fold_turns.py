@@ -17,13 +17,14 @@ from langchain_context_budget.digest.sections import Sizes
 from langchain_context_budget.digest.writer import Cached
 from langchain_context_budget.flow import Flow
 from langchain_context_budget.messages.marks import id_of, marks_of, ref_of
-from langchain_context_budget.messages.text import whole_sentences
+from langchain_context_budget.messages.text import both_ends
 from langchain_context_budget.messages.turns import role_of, user_words, voice_of
 from langchain_context_budget.storage.originals import restore
 
-_CONTEXT_CHARACTERS = 4_000
 _STAYING_TOKENS = 300
 """How much the summarizer reads of a message that stays in view for good."""
+
+_STAYS = "[Shortened only here. The assistant still sees all of this message.]"
 
 
 @dataclass(frozen=True)
@@ -134,13 +135,13 @@ class Fold:
         return ref_of(self.draft.messages[at], self.draft.shown.keys[at])
 
     def _context(self) -> Flow[tuple[str, str]]:
-        """The start of the task, and of the user's last request ahead of the backlog."""
+        """The task, and the user's last request ahead of the backlog."""
         draft, outline = self.draft, self.draft.outline
         ahead = reversed(range(min(self.positions, default=0)))
         places = [outline.task, next(filter(outline.is_users, ahead), None)]
         originals = [draft.original(at) for at in places if at is not None]
         given = yield from draft.request.given(originals)
-        words = (user_words(message)[:_CONTEXT_CHARACTERS] for message in given)
+        words = (user_words(message) for message in given)
         task, request = ("" if at is None else next(words) for at in places)
         return task, request
 
@@ -152,8 +153,8 @@ class Fold:
         messages = yield from request.given(messages)
         for n in self.backlog.staying:
             if n < count and isinstance(text := messages[n].content, str):
-                start = whole_sentences(text, _STAYING_TOKENS, self.backlog.count)
-                content = text if start == text else f"{start} […]"
+                ends = both_ends(text, _STAYING_TOKENS, self.backlog.count)
+                content = text if ends == text else f"{ends}\n{_STAYS}"
                 messages[n] = messages[n].model_copy(update={"content": content})
         return [*zip(self.backlog.turns, messages, strict=False)]
 
