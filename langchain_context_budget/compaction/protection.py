@@ -1,5 +1,6 @@
 """Find the messages that a budget protects: the task, examples and kept results."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress, count, islice
@@ -8,12 +9,19 @@ from typing import Any
 from langchain_core.messages import BaseMessage, ToolMessage
 
 from langchain_context_budget.budget import Budget
+from langchain_context_budget.messages.blocks import blocks_of
 from langchain_context_budget.messages.history import History
 from langchain_context_budget.messages.marks import marks_of
 from langchain_context_budget.messages.opening import find_task
 from langchain_context_budget.messages.text import calls_of, to_json
 
-_TODO_TOOLS = ("write_todos", "TodoWrite", "update_plan")
+# Tools' names are matched without case or separators, and after any prefix, such as MCP's.
+_WRITES_TODOS = re.compile(
+    r"(?:write|update|set|save|manage)todo(?:s|list)$|todo(?:s|list)?write$|^updateplan$"
+)
+_LOADS_SKILL = re.compile(r"(?:^|load|get|read|use|activate|invoke|open|view)skill$")
+_SKILL_FILES = ("SKILL.md", "/skill.md")
+_READS = re.compile(r"read|view|open|load|getfile|^cat$")
 
 
 @dataclass(frozen=True)
@@ -21,20 +29,20 @@ class Protection:
     """Protected messages, by their positions in the history as the caller gave it.
 
     Attributes:
-        examples: Few-shot examples.
+        opening: Few-shot examples, and messages beside the task that may be part of it.
         results: The latest result of each kept call, and loaded skills.
         released: Those that lose their protection in this compaction, because they cannot fit.
     """
 
     task: int | None
-    examples: frozenset[int]
+    opening: frozenset[int]
     results: frozenset[int]
     released: frozenset[int] = frozenset()
 
     @property
     def kept(self) -> frozenset[int]:
-        """The examples and the results."""
-        return self.examples | self.results
+        """The opening and the results."""
+        return self.opening | self.results
 
     @classmethod
     def of(
@@ -47,14 +55,13 @@ class Protection:
                 n for at in positions if at is not None and (n := origins[at]) is not None
             )
 
-        first, examples = find_task(shown)
-        task = (
-            min(placed([first]), default=None)
-            if budget.task == "first"
-            else _picked(history, budget)
-        )
+        first, opening, beside = find_task(shown)
+        if budget.task == "first":
+            task, opening = min(placed([first]), default=None), [*opening, *beside]
+        else:
+            task = _picked(history, budget)
         latest = _kept_results(history, origins, budget)
-        return cls(task, placed(examples), frozenset(latest.values()))
+        return cls(task, placed(opening), frozenset(latest.values()))
 
 
 def _picked(history: History, budget: Budget) -> int | None:
@@ -94,23 +101,56 @@ def _names(messages: Sequence[BaseMessage], keep: Collection[Any]) -> Iterator[s
     """For each kept result, a name that it shares with those that replace it. For others, ""."""
     calls: dict[Any, Mapping[str, Any]] = {}
     for message in messages:
-        name = ""
         if message.additional_kwargs.get("lc_source") == "pinned_skill":  # As deepagents loads one.
-            name = to_json(message.additional_kwargs.get("skill"))
-        elif not isinstance(message, ToolMessage):
-            calls = {call.get("id"): call for call in calls_of(message)}
-        elif (call := calls.get(message.tool_call_id)) and message.status != "error":
-            if call.get("name") in _TODO_TOOLS:  # Each list replaces the last, whatever is in it.
-                name = call["name"]
-            elif _loads_a_skill(call) or any(
-                one == call.get("name") if isinstance(one, str) else one(call, message)
-                for one in keep
-            ):
-                name = to_json([call.get("name"), call.get("args")])
-        yield name
+            yield to_json(message.additional_kwargs.get("skill"))
+        elif results := _results_in(message):
+            names = (_name(calls.get(result.tool_call_id), result, keep) for result in results)
+            yield "".join(names)
+        else:
+            calls = {call.get("id"): call for call in calls_of(message) or _tool_uses(message)}
+            yield ""
 
 
-def _loads_a_skill(call: Mapping[str, Any]) -> bool:
-    name, args = str(call.get("name")).lower(), call.get("args")
-    paths = args.values() if isinstance(args, dict) and name.startswith(("read", "view")) else ()
-    return name in ("skill", "load_skill") or any(str(path).endswith("SKILL.md") for path in paths)
+def _results_in(message: BaseMessage) -> list[ToolMessage]:
+    """A tool's message, or the results that Anthropic's format puts in a user's."""
+    if isinstance(message, ToolMessage):
+        return [message]
+    return [
+        ToolMessage(
+            block.get("content") or "",
+            tool_call_id=str(block.get("tool_use_id")),
+            status="error" if block.get("is_error") else "success",
+        )
+        for block in blocks_of(message)
+        if block.get("type") == "tool_result"
+    ]
+
+
+def _tool_uses(message: BaseMessage) -> list[Mapping[str, Any]]:
+    uses = (block for block in blocks_of(message) if block.get("type") == "tool_use")
+    return [{"id": b.get("id"), "name": b.get("name"), "args": b.get("input")} for b in uses]
+
+
+def _name(call: Mapping[str, Any] | None, result: ToolMessage, keep: Collection[Any]) -> str:
+    # A call whose arguments could not be parsed never ran.
+    if not call or not isinstance(call.get("args"), dict) or result.status == "error":
+        return ""
+    tool = _plain(str(call.get("name")))
+    if _WRITES_TODOS.search(tool):  # Each list replaces the last, whatever is in it.
+        return tool
+    named = (one == call["name"] if isinstance(one, str) else one(call, result) for one in keep)
+    kept = _loads_a_skill(tool, call["args"]) or any(named)
+    return to_json([call["name"], call["args"]]) if kept else ""
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
+
+
+def _loads_a_skill(tool: str, args: Mapping[str, Any]) -> bool:
+    """Whether a tool is for loading skills, or it or its `command` reads a `SKILL.md`."""
+    if not any(isinstance(value, str) and value.endswith(_SKILL_FILES) for value in args.values()):
+        return "skill" in tool and bool(_LOADS_SKILL.search(tool))
+    command = str(args.get("command") or args.get("cmd") or "")
+    reads = _READS.search(command.partition(" ")[0] or tool)
+    return bool(reads or _LOADS_SKILL.search(tool)) and ">" not in command

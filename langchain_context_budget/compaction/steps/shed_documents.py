@@ -3,12 +3,13 @@
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import getitem
 from typing import Any
 
 from langchain_context_budget.compaction.draft import Draft, Shed, Targets
+from langchain_context_budget.compaction.steps.excerpt import excerpt
 from langchain_context_budget.messages.documents import Found, documents_in
 from langchain_context_budget.messages.splices import Splice
 from langchain_context_budget.messages.text import one_line, text_of
@@ -66,6 +67,8 @@ def shed_documents(draft: Draft, targets: Targets) -> Shed | None:
         # The last one, alone in a turn that can be clipped, is more use clipped than gone.
         if excess <= 0 or (len(rest) == 1 and _can_clip(draft, rest[0].at)):
             break
+        if len(rest) == 1 and (cut := _excerpted(shed, rest[0].at, targets)):
+            return cut
         while rest and excess > 0:
             gone.append(rest.popleft())
             excess -= _saving(draft, gone[-1]) + (excess if len(rest) == 1 else 0)
@@ -106,6 +109,18 @@ def _cites(text: str, found: Found) -> bool:
 
 def _can_clip(draft: Draft, at: int) -> bool:
     return at >= 0 and at in draft.outline.clippable and "clip" in draft.metered.budget.steps
+
+
+def _excerpted(shed: Shed, at: int, targets: Targets) -> Shed | None:
+    """With `oversized="excerpt"`, keep passages of the last document in the user's new message."""
+    draft = shed.draft
+    if draft.metered.budget.oversized != "excerpt" or at < draft.outline.unseen:
+        return None
+    excess = draft.tokens - (targets.low + targets.high) // 2
+    cut = excerpt(draft, at, max(draft.cost([at]) - excess, draft.room.trigger // 8))
+    if not cut or not cut.draft.fits:
+        return None
+    return replace(shed, draft=cut.draft, touched=sorted({*shed.touched, at}))
 
 
 def _saving(draft: Draft, one: _Placed) -> int:
