@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import cache, cached_property
 from heapq import nlargest
 from itertools import islice, takewhile
@@ -20,16 +20,23 @@ _MOST_RESULTS = 200
 _LOOK_BACK = 8_000
 _LONGEST_HEADER = 300
 
+_LEANS = re.compile(r"(?:[^:]{1,80}: )?(?:That|This|These|Those|It|Its|They|He|She|Then)\b")
+"""The start of a note that leans on the one before it, perhaps after its heading."""
+
 _BRACE = re.compile(r"[{}]")
 _LINE_BREAK = re.compile(r"\n|\\+n")
 """In plain text, or in a string of JSON."""
 
 
 class Context:
-    """A conversation's sources, in order, and what each passage of them depends on."""
+    """A conversation's sources, in order, and what each passage of them depends on.
 
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self.sources = sources
+    Args:
+        in_view: The refs of the sources that the model sees anyway.
+    """
+
+    def __init__(self, sources: Sequence[Source], in_view: Container[str] = ()) -> None:
+        self.sources, self._in_view = sources, in_view
         self._words = cache(lambda span: {*terms_of(self.text(span))})
         self._change = cache(lambda at: Span(at, *_change_in(sources[at].text)))
 
@@ -55,21 +62,28 @@ class Context:
         if source.speaker in ("tool", "document"):
             found = (find(source.text, span.start) for find in (_record_start, _table_header))
             return [span, *(Span(span.source, *place) for place in found if place)]
+        if source.speaker == NOTE:
+            at = span.source - 1
+            leans = at >= 0 and self.sources[at].speaker == NOTE and _LEANS.match(source.text)
+            return [Span(at, 0, len(self.sources[at].text)), span] if leans else [span]
         if source.speaker != "user":
             return [span, *self._answered(span), *self._calls(span)]
         # The start of a user's message says whether the rest is their own or pasted.
-        own = [span, *self._corrections(span)]
+        later = self._corrections(span)
+        own = [span, *(one for one in later if self.sources[one.source].ref not in self._in_view)]
         openings = [self._opening(one.source) for one in own if one.start]
         return [*own, *openings, *self._answered(span)]
 
     def _answered(self, span: Span) -> list[Span]:
         """The end of the message to which a passage says yes or no."""
         source, at = self.sources[span.source], span.source - 1
-        if at < 0 or span.start or source.speaker == NOTE or not YES_OR_NO.match(source.text):
-            return []
+        answers = at >= 0 and not span.start and YES_OR_NO.match(source.text)
+        return [self._ending(at)] if answers else []
+
+    def _ending(self, at: int) -> Span:
         text = self.sources[at].text
         reach = characters(text, PASSAGE_BYTES // 3)
-        return [Span(at, cut_near(text, len(text) - 2 * reach, reach), len(text))]
+        return Span(at, cut_near(text, len(text) - 2 * reach, reach), len(text))
 
     def _opening(self, at: int, start: int = 0) -> Span:
         text = self.sources[at].text
@@ -87,8 +101,10 @@ class Context:
         later = range(span.source + 1, len(self.sources) if shown else 0)
         results = takewhile(lambda at: self.sources[at].speaker == "tool", later)
         for at in islice(results, _MOST_RESULTS):
-            if self.sources[at].call_id in shown:
+            if (result := self.sources[at]).call_id in shown:
                 yield self._opening(at)
+                if result.outcome and not result.outcome.endswith("exit code 0"):
+                    yield self._ending(at)  # A traceback ends with its cause.
 
     def _corrections(self, span: Span) -> list[Span]:
         """The user's later messages that may have changed what they said here.

@@ -19,6 +19,7 @@ _MOST_OCCURRENCES = 4
 _MOST_LOOKALIKES = 10_000
 _LEADING = 3
 _SHORTEST = 40
+_OMITTED = "(turns omitted)"
 _BRACKETS = re.compile(r"(\[[^\[\]]*\])|\]")
 _OPENS = re.compile(r"(?<!\w)|(?<=\\[nrt])|\W", re.ASCII)
 _CLOSES = re.compile(r"(?!\w)|(?<=\W)", re.ASCII)
@@ -53,7 +54,7 @@ def fitting(
         Each line, with the place of its source.
     """
     sources = context.sources
-    line_of = cache(lambda span, gap, date: _line(span, sources[span.source], gap, date, refs))
+    line_of = cache(lambda span, step, date: _line(span, sources[span.source], step, date, refs))
     cost = cache(lambda at, line: count(line.text(sources[at].text)) + 1)
 
     def lines(chosen: Sequence[Span]) -> list[tuple[int, Line]]:
@@ -149,24 +150,30 @@ def _merged(spans: Sequence[Span]) -> list[Span]:
     return merged
 
 
-def _placed(spans: Sequence[Span], context: Context) -> Iterator[tuple[Span, bool, str]]:
-    """Each passage, whether messages are left out ahead of it, and the date that it must show."""
-    previous, shown = spans[0].source if spans else 0, None
+def _placed(spans: Sequence[Span], context: Context) -> Iterator[tuple[Span, int, str]]:
+    """Each passage, how many sources on it is from the last, and the date that it must show."""
+    previous, shown = spans[0].source - 1 if spans else 0, None
     for span in spans:
-        gap, dated = span.source > previous + 1, context.dated_by(span.source)
-        shown = None if gap else shown
+        step, dated = span.source - previous, context.dated_by(span.source)
+        shown = None if step > 1 else shown
         opens_with_it = dated is context.sources[span.source] and not span.start
-        yield span, gap, dated.date if dated and dated is not shown and not opens_with_it else ""
+        yield span, step, dated.date if dated and dated is not shown and not opens_with_it else ""
         previous, shown = span.source, dated or shown
 
 
-def _line(span: Span, source: Source, gap: bool, date: str, refs: bool) -> Line:
-    heading = ", ".join(_described(span, source)) + (f", on or after {date}" if date else "")
-    heading = _BRACKETS.sub(lambda found: found[1] or "\\]", quoted(heading))
-    partial = span.end - span.start < len(source.text)
-    if refs and source.speaker != NOTE and (source.call or partial):
+def _line(span: Span, source: Source, step: int, date: str, refs: bool) -> Line:
+    if source.speaker == NOTE:
+        return Line(f"[{NOTE}]", span.start, span.end)
+    parts = [*_described(span, source)]
+    if date:
+        parts.append(f"on or after {date}")
+    if not step:
+        parts.append("after a gap")
+    heading = quoted(", ".join(parts))
+    heading = _BRACKETS.sub(lambda found: found[1] or "\\]", heading)
+    if refs and (source.call or span.end - span.start < len(source.text)):
         heading += f", ref={source.ref}" + (f"@{span.start}" if span.start else "")
-    return Line(f"…\n[{heading}]" if gap else f"[{heading}]", span.start, span.end)
+    return Line(f"{_OMITTED}\n[{heading}]" if step > 1 else f"[{heading}]", span.start, span.end)
 
 
 def _described(span: Span, source: Source) -> Iterator[str]:

@@ -203,4 +203,4 @@ def test_a_passage_of_a_pasted_text_comes_with_the_users_own_opening():
     talk.send(*opening(), AIMessage("Yes?"), HumanMessage(mail), *filler())
     added = recalled(asks(talk, "Where should I wire payments?"))
     assert "[user] Is this a scam?" in added
-    assert re.search(r"perhaps pasted\] [^\n]*Overseas Trust", added)
+    assert re.search(r"perhaps pasted, after a gap\] [^\n]*Overseas Trust", added)

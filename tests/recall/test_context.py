@@ -83,8 +83,18 @@ def test_an_argument_comes_with_its_call_and_how_that_ended(entry):
     found = recalled(asks(talk, "What did you say about the quokka sanctuary?"))
     found = re.sub(r", ref=[\w@]+", "", found)
     assert '[assistant] send_mail(to=["ann"], body=' in found
-    assert "[assistant, within its call to send_mail] …" in found
+    assert "[assistant, within its call to send_mail, after a gap] …" in found
     assert '[tool send_mail(to=["ann"], body=…)] Error: the mailbox is full.' in found
+
+
+def test_a_call_that_failed_comes_with_the_cause_and_the_gap_is_marked():
+    talk = Thread("wrapper", summarizer=no_rules)
+    traceback = "Traceback:\n" + "  File x.py\n" * 200 + "KeyError: 'pen'"
+    call, result = step(traceback, name="run")
+    call.content = "Let me feed the quokka."
+    talk.send(*opening(), call, result, *filler())
+    found = recalled(asks(talk, "Did you feed the quokka?"))
+    assert "reported an error, after a gap] …File x.py" in found and "KeyError: 'pen'" in found
 
 
 def test_a_part_of_a_result_says_how_the_call_ended():
@@ -130,18 +140,23 @@ def test_a_heading_shows_nothing_that_a_redactor_would_hide():
     assert "mary smith" not in text(model.requests[-1])
 
 
-def test_a_hidden_note_keeps_the_heading_that_it_stood_under():
+def test_a_hidden_note_keeps_its_heading_and_the_note_that_it_leans_on():
     def summarize(prompt):
         if "SEARCH:" in prompt:
             return "SEARCH: ferret"
-        pet = "## 14 March\n- Ann adopted a ferret.\n" if "<user>Ferret!" in prompt else ""
+        pet = (
+            "## 14 March\n- Ann went to Leeds.\n- She adopted a ferret.\n"
+            if "<user>Ferret!" in prompt
+            else ""
+        )
         return f"<notes>\n{pet}\nLater:\n- {prose(150, len(prompt))}\n</notes>\n<rules></rules>"
 
     talk = Thread("wrapper", summarizer=summarize)
     talk.send(*opening(), *says("Ferret!"))
     for start in range(0, 400, 25):
         talk.send(*filler(25, start))
-    assert "[note] 14 March: Ann adopted a ferret." in recalled(asks(talk, "Who adopted a pet?"))
+    found = recalled(asks(talk, "Who adopted a pet?"))
+    assert "[note] 14 March: Ann went to Leeds.\n[note] 14 March: She adopted a ferret." in found
 
 
 @pytest.mark.parametrize("indent", [None, 2])

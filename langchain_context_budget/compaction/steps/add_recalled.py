@@ -46,7 +46,8 @@ def add_recalled(draft: Draft, at: int, tokens: int, summarizer: Summarizer) -> 
         needed = needed if words is None else bool(words)
     if not needed:
         return None
-    if not (lines := (yield from _lines(draft, earlier, Context(sources), matches, tokens))):
+    lines = yield from _lines(draft, earlier, Context(sources, in_view), matches, tokens)
+    if not lines:
         return None
 
     # Documents that were retrieved for the message stay next to it.
