@@ -97,7 +97,7 @@ def _edited(value: Any, path: Path, run: Sequence[Splice], copies: dict[int, Any
 
 
 def _is_argument(path: Path) -> bool:
-    return path[0] in _CALL_FIELDS or path[:3] == LEGACY_ARGUMENTS
+    return path[0] in _CALL_FIELDS or path[:3] == LEGACY_ARGUMENTS or path[2:3] == ["input"]
 
 
 def _edited_text(text: str, run: Sequence[Splice]) -> str | dict[str, str]:
@@ -110,7 +110,8 @@ def _edited_text(text: str, run: Sequence[Splice]) -> str | dict[str, str]:
     # Arguments that were cut as a whole must still be an object.
     if path == LEGACY_ARGUMENTS:
         return to_json({"clipped": text})
-    return {"clipped": text} if len(path) == 3 and path[0] == "tool_calls" else text
+    whole = len(path) == 3 and (path[0] == "tool_calls" or path[2] == "input")
+    return {"clipped": text} if whole else text
 
 
 def _repeat_calls(message: AIMessage) -> None:

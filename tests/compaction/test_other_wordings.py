@@ -4,9 +4,10 @@ import pytest
 from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
-from langchain_context_budget import Budget, documents
+from langchain_context_budget import Budget, BudgetedChatModel, documents
 from tests.compaction.test_protection import SPECIFICATION, filler, texts
-from tests.support.conversation import Thread, budgeted, digests, opening, prose, step, text
+from tests.support.conversation import Thread, budgeted, digests, opening, prose, step, steps, text
+from tests.support.providers import Anthropic
 
 QUESTION = "What is the deposit for the boathouse?"
 ANSWER = "The deposit for the boathouse is 4,210 euros."
@@ -136,3 +137,30 @@ def test_an_excerpt_keeps_an_image_among_the_blocks_that_it_leaves_out():
     llm, model, _ = budgeted(window=8_000, budget=Budget(oversized="excerpt"))
     llm.invoke([HumanMessage([*pages[:150], image, *pages[150:], block(QUESTION)])])
     assert image in model.requests[-1][-1].content
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"body": prose(9_000)}, {"rows": [prose(9)] * 900}, {f"k{n}": prose(99) for n in range(90)}],
+    ids=["a text", "a list", "many arguments"],
+)
+def test_a_call_that_is_only_a_block_is_clipped(arguments):
+    call = {"type": "tool_use", "id": "w", "name": "write", "input": arguments}
+    result = {"type": "tool_result", "tool_use_id": "w", "content": "Written."}
+    with Anthropic(window=4_000) as server:
+        llm = BudgetedChatModel(server.model(max_tokens=100), budget=4_000)
+        reply = llm.invoke([*opening(), AIMessage([call]), HumanMessage([result])])
+        assert not server.rejections and "never reuse it" in str(server.requests[-1].body)
+    assert steps(reply.response_metadata["compactions"][0]) == ["clip"]
+
+
+def test_a_step_may_leave_out_a_message_that_passages_were_recalled_for(entry):
+    def latest(messages, protected):
+        return [m for m in messages if m.id in protected or m in messages[-2:]]
+
+    thread = Thread(entry, steps=[latest, "turns"])
+    thread.send(*opening(), AIMessage(ANSWER), HumanMessage("Go on."), *filler())
+    assert "<recalled>" in text(thread.send(AIMessage("Yes."), HumanMessage(QUESTION)))
+    sent = thread.send(*filler(start=50))
+    assert steps(thread.records[-1])[0] == "latest"
+    assert QUESTION not in texts(sent) and ANSWER not in text(sent)

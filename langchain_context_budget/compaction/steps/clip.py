@@ -157,12 +157,17 @@ def _arguments(draft: Draft, at: int) -> Iterator[tuple[Path, str]]:
     """The arguments of the calls that have run. Any other would run with what it was left."""
     message, newest = draft.messages[at], draft.outline.turns[-1]
     fields = vars(message)
+    answered = {id for later in newest for id in _answered_by(draft, later)}
     if not (fields.get("tool_calls") or fields.get("invalid_tool_calls")):
         legacy = message.additional_kwargs.get("function_call")
         if isinstance(legacy, dict) and "arguments" in legacy and at < newest[-1]:
             yield from _values(LEGACY_ARGUMENTS, _parsed(legacy["arguments"]))
+        # A history in Anthropic's own format has its calls only as blocks.
+        for place, block in enumerate(blocks_of(message)):
+            is_call = block.get("type") == "tool_use" and block is message.content[place]
+            if is_call and (at not in newest or block.get("id") in answered):
+                yield from _values(["content", place, "input"], block.get("input"))
         return
-    answered = {id for later in newest for id in _answered_by(draft, later)}
     for kind in ("tool_calls", "invalid_tool_calls"):
         for place, call in enumerate(fields[kind]):
             if at not in newest or call.get("id") in answered:

@@ -66,7 +66,8 @@ def run_custom(draft: Draft, step: SheddingStep) -> Shed | None:
         }
         if not locked.isdisjoint(splices) or not (locked | outline.staying).isdisjoint(dropped):
             raise _Broken("changed or left out a protected message")
-        if any(0 < len(dropped.intersection(turn)) < len(turn) for turn in outline.turns):
+        turns = ({*turn} - outline.ours for turn in outline.turns)
+        if any(turn & dropped and turn - dropped for turn in turns):
             raise _Broken("left out part of a turn, and a tool call goes with all its results")
         if len(given) - 1 in dropped:
             raise _Broken("left out the newest turn")
@@ -74,6 +75,9 @@ def run_custom(draft: Draft, step: SheddingStep) -> Shed | None:
         raise ValueError(
             f"The step {name_of(step)!r} in Budget(steps=...) {broken}. Nothing was sent."
         ) from None
+    # Passages that were recalled for a message go with it. A rewrite puts them in the transcript.
+    going = (at for turn in outline.turns if not dropped.isdisjoint(turn) for at in turn)
+    dropped = {at for at in going if draft.origins[at] is not None}
     edited = draft.edited(splices)
     view = replace(edited.view, dropped=[*edited.view.dropped, *map(draft.name, sorted(dropped))])
     return Shed(draft.under(view), sorted({*dropped, *splices})) if dropped or splices else None
@@ -111,9 +115,8 @@ def _splices(old: BaseMessage, new: BaseMessage) -> Iterator[Splice]:
             None, [*map(to_json, before)], [*map(to_json, after)]
         ).get_opcodes()
         for kind, start, end, first, last in reversed(changes):
-            yield from [Splice(["content"], start, end, _text(after[first:last]))] * (
-                kind != "equal"
-            )
+            if kind != "equal":
+                yield Splice(["content"], start, end, _text(after[first:last]))
 
 
 def _shared(one: str, other: str) -> int:
