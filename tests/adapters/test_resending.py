@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
 
-from langchain_context_budget import BudgetedChatModel, ContextBudgetMiddleware, documents
+from langchain_context_budget import Budget, BudgetedChatModel, ContextBudgetMiddleware, documents
 from langchain_context_budget.testing import ScriptedChatModel
 from tests.support.conversation import (
     Prompts,
@@ -93,7 +93,7 @@ def test_tool_results_that_are_marked_for_the_cache_in_passing_cost_no_new_summa
 
 
 def test_a_compaction_soon_after_a_requested_one_stays_in_force():
-    llm, model, _ = budgeted(8_000)
+    llm, model, _ = budgeted(8_000, budget=Budget(auto_recall=False))
     past = history(20)
     llm.compact(past)
     llm.invoke(past := [*past, *step(prose(9_000))])
