@@ -126,6 +126,7 @@ def folded_by(record: Compaction) -> dict[str, str]:
         id: ref
         for step in steps
         for id, ref in zip(step["ids"], step.get("refs", step["ids"]), strict=True)
+        if id not in step.get("edited", ())
     }
 
 

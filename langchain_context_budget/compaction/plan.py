@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage
 
+from langchain_context_budget.budget import STEPS
 from langchain_context_budget.compaction.draft import Draft, Shed
 from langchain_context_budget.compaction.records import Compaction, Reason, Step
 from langchain_context_budget.compaction.view import FORCING, stable_prefix
@@ -90,6 +91,12 @@ def _step(name: str, before: Draft, shed: Shed, refs: Mapping[str, str]) -> Step
     step = Step(step=name, ids=ids, freed=before.tokens - shed.draft.tokens)
     if (given := [refs[before.name(at)] for at in shed.touched]) != ids:
         step["refs"] = given
+    if name not in (*STEPS, "excerpt", "reasoning"):  # A user's step may edit or drop.
+        shown = {*shed.draft.origins}
+        if edited := [
+            id for id, at in zip(ids, shed.touched, strict=True) if before.origins[at] in shown
+        ]:
+            step["edited"] = edited
     if shed.documents:
         step["documents"] = dict(shed.documents)
     return step

@@ -19,6 +19,7 @@ class Step(TypedDict):
         freed: The tokens that it saved, or if negative, added.
         refs: The refs of those messages as the model was given them, where the transcript is kept.
         documents: The ref and the name of each document that went.
+        edited: For a step of the user's own, those of `ids` that it changed and did not leave out.
     """
 
     step: str
@@ -26,6 +27,7 @@ class Step(TypedDict):
     freed: int
     refs: NotRequired[list[str]]
     documents: NotRequired[dict[str, str]]
+    edited: NotRequired[list[str]]
 
 
 class Compaction(TypedDict):

@@ -32,7 +32,7 @@ _ASKS_A_PERSON = re.compile(
 
 _TEST_COUNT = re.compile(
     r"(?:^|[(\"]|\\n|(?:[,;:.|=]|\b(?i:found|with|and|tests)) +)"
-    r"(\d+(?:,\d{3})* (?:tests? )?(?:passed|failed|passing|failing|errors?))"
+    r"(\d+(?:,\d{3})* (?:tests? )?(?:passed|failed|passing|failing|failures?|errors?))"
     r"(?=\s*(?:$|[,;.|=(\"]|in ))"
 )
 """A count stands alone. In `port 80 failed` and `step 3 failed`, the number names something."""
@@ -52,7 +52,10 @@ _OPENS_WITH_ERROR = re.compile(
                           | status["']:\s*["'](?:error|failed|failure)["'] ) )""",
     re.IGNORECASE | re.VERBOSE,
 )
-_CLOSES_WITH_ERROR = re.compile(r"(?:[\w.]*(?:Error|Exception)|error|fatal):|(?:BUILD )?FAIL")
+_CLOSES_WITH_ERROR = re.compile(
+    r"(?:[\w.]*(?:Error|Exception)|error|fatal):|(?:(?:\[INFO\] )?BUILD )?FAIL"
+    r"|make(?:\[\d+\])?: \*\*\*|npm (?:ERR!|error)"
+)
 
 
 def is_persons_answer(call: Mapping[str, Any], result: BaseMessage) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from langchain_context_budget.messages.attachments import attachment_in, content_of, is_media
-from langchain_context_budget.messages.blocks import CALLS, REASONING, RESULTS, TEXTS
+from langchain_context_budget.messages.blocks import CALLS, REASONING, RESULTS, TEXTS, blocks_of
 from langchain_context_budget.messages.blocks import Path as Path
 from langchain_context_budget.messages.cuts import cut_after, last_cut, sentence_ends
 
@@ -33,6 +33,9 @@ def text_of(message: BaseMessage) -> str:
     calls = [call_text(call) for call in calls_of(message)]
     if not calls and isinstance(legacy := message.additional_kwargs.get("function_call"), dict):
         calls = [call_text({"name": legacy.get("name"), "args": legacy.get("arguments")})]
+    if not calls:  # A history in Anthropic's own format has its calls only as blocks.
+        uses = (block for block in blocks_of(message) if block.get("type") == "tool_use")
+        calls = [call_text({"name": use.get("name"), "args": use.get("input")}) for use in uses]
     return "\n".join(filter(None, [content_text(content_of(message)), *calls]))
 
 

@@ -35,6 +35,8 @@ BRIDGE = "[This line is not a reply.]"
 _FOREIGN_SUMMARY = re.compile(
     r"Here is a summary of the conversation to date:\s*"
     r"|You are in the middle of a conversation that has been summarized\.\s*"
+    r"|This session is being continued from a previous conversation[^.]{0,60}\.\s*"
+    r"|Summary of (?:the )?conversation (?:so far|earlier):\s*"
 )
 _NOTICE = re.compile(
     r"(?i)\s*(?:[<\[(](?:system|reminder|environment|task-notification)|(?:system )?reminder:)"

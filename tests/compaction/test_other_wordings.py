@@ -164,3 +164,25 @@ def test_a_step_may_leave_out_a_message_that_passages_were_recalled_for(entry):
     sent = thread.send(*filler(start=50))
     assert steps(thread.records[-1])[0] == "latest"
     assert QUESTION not in texts(sent) and ANSWER not in text(sent)
+
+
+def test_results_that_a_step_shortened_outlast_the_fold_beside_it(entry):
+    def shorten(messages, protected):
+        for message in messages:
+            if message.type == "tool":
+                message.content = message.text[:100]
+        return messages
+
+    thread = Thread(entry, steps=[shorten, "turns"])
+    thread.send(*opening())
+    for n in range(40):
+        thread.send(*step(prose(400, n)))  # Each request is checked for calls with no result.
+    assert ["shorten", "turns"] in map(steps, thread.records[:-1])
+
+
+def test_the_summarizer_is_shown_a_call_that_is_only_a_block():
+    call = {"type": "tool_use", "id": "m", "name": "mail", "input": {"to": "ida@example.com"}}
+    result = {"type": "tool_result", "tool_use_id": "m", "content": "Sent."}
+    llm, _, prompts = budgeted()
+    llm.invoke([*opening(), AIMessage([call]), HumanMessage([result]), *filler()])
+    assert "ida@example.com" in "".join(prompts)
