@@ -16,11 +16,11 @@ from langchain_core.tracers._streaming import _StreamingCallbackHandler
 from langgraph.channels import BaseChannel
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.constants import START, TAG_NOSTREAM
-from langgraph.graph.message import REMOVE_ALL_MESSAGES
-from langgraph.pregel import Pregel
-from langgraph.pregel._messages import StreamMessagesHandler
-from langgraph.runtime import Runtime
 from langgraph.store.base import BaseStore
+lazy from langgraph.graph.message import REMOVE_ALL_MESSAGES
+lazy from langgraph.pregel import Pregel
+lazy from langgraph.pregel._messages import StreamMessagesHandler
+lazy from langgraph.runtime import Runtime
 
 type Channels = Mapping[str, BaseChannel[Any, Any, Any]]
 

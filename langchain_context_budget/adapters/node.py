@@ -24,7 +24,6 @@ from langchain_context_budget.adapters.listeners import Listener, ReadingListene
 from langchain_context_budget.adapters.repeats import without_repeats
 from langchain_context_budget.adapters.rewrite import ClashError, replacing, rewriting
 from langchain_context_budget.compaction.draft import Draft
-from langchain_context_budget.compaction.earlier import since_cleared
 from langchain_context_budget.compaction.plan import Plan
 from langchain_context_budget.compaction.records import Compaction, Reason
 from langchain_context_budget.compaction.view import read
@@ -45,6 +44,7 @@ from langchain_context_budget.metering.meter import Estimate
 from langchain_context_budget.metering.reading import Reading
 from langchain_context_budget.storage import originals
 from langchain_context_budget.storage.entries import ThreadStorage
+lazy from langchain_context_budget.compaction.earlier import since_cleared
 
 _AWAITED = 40_000
 """Messages, over all threads, in the requests whose replies are awaited."""

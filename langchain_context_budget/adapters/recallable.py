@@ -10,9 +10,9 @@ with an account of all that came before it, under `earlier`:
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from langchain_context_budget.compaction.earlier import saved_beside
 from langchain_context_budget.messages.history import History
 from langchain_context_budget.messages.marks import ref_of
+lazy from langchain_context_budget.compaction.earlier import saved_beside
 
 
 def refs_shed(record: Mapping[str, Any], history: History) -> Iterator[str]:

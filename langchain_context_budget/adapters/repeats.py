@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from langchain_core.messages import BaseMessage
 
-from langchain_context_budget.compaction.earlier import folded_by, since_cleared
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.messages.marks import marks_of, ref_of
+lazy from langchain_context_budget.compaction.earlier import folded_by, since_cleared
 
 
 def without_repeats(

@@ -11,11 +11,9 @@ from pydantic import BeforeValidator
 
 from langchain_context_budget.adapters.listeners import current_runtime
 from langchain_context_budget.adapters.recallable import refs_shed
-from langchain_context_budget.compaction.earlier import Earlier, Said, hidden_notes
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.compaction.toolset import RECALL_DESCRIPTION
 from langchain_context_budget.compaction.view import View, read
-from langchain_context_budget.digest.sections import Digest
 from langchain_context_budget.flow import Flow, adrive, drive
 from langchain_context_budget.messages.documents import documents_in
 from langchain_context_budget.messages.history import MARKS, History
@@ -28,11 +26,13 @@ from langchain_context_budget.messages.text import (
 )
 from langchain_context_budget.messages.turns import as_messages, split_system
 from langchain_context_budget.metering.meter import Meter
-from langchain_context_budget.recall.context import Context
-from langchain_context_budget.recall.passages import exact, fitting
-from langchain_context_budget.recall.search import PASSAGE_BYTES, search
 from langchain_context_budget.recall.sources import NOTE, RECALL, Source, sources_of
 from langchain_context_budget.storage.entries import ThreadStorage
+lazy from langchain_context_budget.compaction.earlier import Earlier, Said, hidden_notes
+lazy from langchain_context_budget.digest.sections import Digest
+lazy from langchain_context_budget.recall.context import Context
+lazy from langchain_context_budget.recall.passages import exact, fitting
+lazy from langchain_context_budget.recall.search import PASSAGE_BYTES, search
 
 _MOST_TOKENS = 1_450
 """As counted for an unknown model, which is somewhat above OpenAI's count."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
@@ -14,7 +14,6 @@ from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.compaction.toolset import Toolset
 from langchain_context_budget.compaction.view import View
 from langchain_context_budget.digest.answers import SummarizerRun
-from langchain_context_budget.digest.sections import Digest, Sizes
 from langchain_context_budget.flow import Flow
 from langchain_context_budget.messages.blocks import can_lead
 from langchain_context_budget.messages.history import History, key_of
@@ -25,6 +24,10 @@ from langchain_context_budget.metering.meter import Estimate
 from langchain_context_budget.metering.model import MeteredModel, Room
 from langchain_context_budget.metering.reading import PARTS, Reading
 from langchain_context_budget.storage.entries import ThreadStorage
+lazy from langchain_context_budget.digest.sections import Digest
+
+if TYPE_CHECKING:  # A dataclass would load a lazy import, to read its annotation.
+    from langchain_context_budget.digest.sections import Sizes
 
 
 @dataclass(frozen=True)

@@ -27,25 +27,30 @@ from langchain_context_budget.compaction.draft import Draft, Request, Shed, Targ
 from langchain_context_budget.compaction.plan import Done, Plan, plan_of
 from langchain_context_budget.compaction.records import Compaction, Reason
 from langchain_context_budget.compaction.refusal import refusal
-from langchain_context_budget.compaction.steps.add_recalled import add_recalled
 from langchain_context_budget.compaction.steps.clip import clip
-from langchain_context_budget.compaction.steps.custom import name_of, run_custom
-from langchain_context_budget.compaction.steps.drop_reasoning import drop_stale_reasoning
-from langchain_context_budget.compaction.steps.excerpt import excerpt
-from langchain_context_budget.compaction.steps.fold_turns import Fold, shrink_digest
 from langchain_context_budget.compaction.steps.shed_documents import shed_documents
 from langchain_context_budget.compaction.steps.shed_media import shed_media
 from langchain_context_budget.compaction.steps.stub_results import stub_tool_results
-from langchain_context_budget.compaction.targets import digest_cost, floor_of, tail_of, targets_for
 from langchain_context_budget.compaction.view import FORCING, View
-from langchain_context_budget.digest.jobs import Jobs
 from langchain_context_budget.digest.summarizer import Summarizer
-from langchain_context_budget.digest.writer import PART_TOKENS, RATIO
 from langchain_context_budget.flow import HEAVY, Flow
 from langchain_context_budget.messages.history import is_familiar
 from langchain_context_budget.messages.marks import marks_of
 from langchain_context_budget.messages.turns import leading_system, voice_of
 from langchain_context_budget.metering.model import MeteredModel
+lazy from langchain_context_budget.compaction.steps.add_recalled import add_recalled
+lazy from langchain_context_budget.compaction.steps.custom import name_of, run_custom
+lazy from langchain_context_budget.compaction.steps.drop_reasoning import drop_stale_reasoning
+lazy from langchain_context_budget.compaction.steps.excerpt import excerpt
+lazy from langchain_context_budget.compaction.steps.fold_turns import Fold, shrink_digest
+lazy from langchain_context_budget.compaction.targets import (
+    digest_cost,
+    floor_of,
+    tail_of,
+    targets_for,
+)
+lazy from langchain_context_budget.digest.jobs import Jobs
+lazy from langchain_context_budget.digest.writer import PART_TOKENS, RATIO
 
 STEPS: frozendict[str, Callable[[Draft, Targets], Shed | None]] = frozendict(
     media=shed_media, tool_results=stub_tool_results, documents=shed_documents, clip=clip

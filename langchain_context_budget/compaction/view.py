@@ -23,8 +23,8 @@ from langchain_context_budget.messages.outline import Outline
 from langchain_context_budget.messages.splices import Splice, spliced
 from langchain_context_budget.messages.text import text_of
 from langchain_context_budget.messages.turns import BRIDGE, as_messages, role_of, split_system
-from langchain_context_budget.recall.passages import Line
 from langchain_context_budget.storage.formats import check_format
+lazy from langchain_context_budget.recall.passages import Line
 
 type Recalled = str | tuple[str, str, int, int]
 """A recalled line. For a tool's result, which no record may copy: its name, and a `Line`."""
@@ -89,7 +89,7 @@ class View:
     def of(cls, record: Compaction | None) -> View:
         """The view that a record of any format describes."""
         if not record or not (stored := record["view"]):
-            return cls()
+            return _WHOLE
         fields = {_FIELDS.get(name, name): value for name, value in stored.items()}
         if record["format"] == 1:
             del fields["weights"]
@@ -208,6 +208,7 @@ class View:
         return marked(spliced(message, self.edits[name]), ref=ref_of(message, key))
 
 
+_WHOLE = View()
 FORCING = ("overflow", "requested")
 _FIELDS = frozendict(basis="prefix", tip="last", scope="size")
 """The fields that go by other names in a record."""

@@ -141,7 +141,8 @@ class Backlog:
 
     def _with(self, digest: Digest, part: Part, going: Numbered) -> Digest:
         """The digest, with one more part's notes, or excerpts where it has none."""
-        quotes, replies = excerpts.candidates(going), part.replies(self.count)
+        quotes = excerpts.candidates(going, tools=bool(part.failure or not part.answers))
+        replies = part.replies(self.count)
         notes = [*digest.notes, *([Notes(text)] if (text := part.notes(self.count)) else [])]
         if not part.answers:  # No model is to read them, so one choice is made among old and new.
             if notes and notes[-1].kind == "excerpts" and not notes[-1].unread:

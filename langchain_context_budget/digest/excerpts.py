@@ -66,11 +66,14 @@ def quotes_in(text: str) -> list[Quote]:
     ]
 
 
-def candidates(turns: Sequence[tuple[int, BaseMessage]]) -> list[Quote]:
-    """What could be quoted of these messages, which are given with their turns' numbers."""
+def candidates(turns: Sequence[tuple[int, BaseMessage]], *, tools: bool = True) -> list[Quote]:
+    """What could be quoted of these messages, which are given with their turns' numbers.
+
+    Without `tools`, a call is quoted only if a person answered it.
+    """
     if len(turns) > _MOST_CANDIDATES:
         turns = [*turns[: _MOST_CANDIDATES // 2], *turns[-_MOST_CANDIDATES // 2 :]]
-    return [*_candidates(turns)]
+    return [*_candidates(turns, tools)]
 
 
 def is_users(quote: Quote) -> bool:
@@ -111,7 +114,7 @@ def choose(quotes: Sequence[Quote], tokens: int, count: Count) -> list[Quote]:
     return [quotes[at] for at in sorted(chosen)]
 
 
-def _candidates(turns: Sequence[tuple[int, BaseMessage]]) -> Iterator[Quote]:
+def _candidates(turns: Sequence[tuple[int, BaseMessage]], tools: bool) -> Iterator[Quote]:
     calls, today = {}, ""
     for turn, message in turns:
         role, text = role_of(message), user_words(message)
@@ -121,9 +124,10 @@ def _candidates(turns: Sequence[tuple[int, BaseMessage]]) -> Iterator[Quote]:
             text = content_text(message.content).rpartition("</think>")[2]
             calls = {call.get("id"): call for call in calls_of(message)}
         elif call := calls.get(vars(message).get("tool_call_id")):
-            outcome = outcome_of(call, message) or "result not shown"
             speaker = PERSON if is_persons_answer(call, message) else _CALL
-            yield Quote(turn, speaker, quoted(f"{short_call_text(call, 160)} -> {outcome}"))
+            if tools or speaker == PERSON:
+                outcome = outcome_of(call, message) or "result not shown"
+                yield Quote(turn, speaker, quoted(f"{short_call_text(call, 160)} -> {outcome}"))
         elif role == "user" and not isinstance(message.content, str) and not text:
             text = content_text(message.content)  # The names of its files.
         if text := _opening(text.strip(), own=role == "user"):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, chain, pairwise
 from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
 
@@ -74,6 +74,19 @@ class Cached:
     edited: Sequence[int]
 
 
+class _Setting(NamedTuple):
+    """The user's last message and the last date given, at some point of a backlog."""
+
+    request: BaseMessage | None = None
+    date: str = ""
+
+    def after(self, numbered: tuple[int, BaseMessage]) -> _Setting:
+        if (message := numbered[1]).type == "tool":
+            return self
+        request = message if voice_of(message) == "user" else self.request
+        return _Setting(request, date_stamp(message.text) or self.date)
+
+
 @dataclass(frozen=True)
 class Writer:
     """One job for the summarizer.
@@ -125,10 +138,12 @@ class Writer:
         cuts = even_cuts([turn for turn, _ in messages[span.start : span.stop]], costs, count)
         parts = {start: Part(span.start + start, span.start + end) for start, end in pairwise(cuts)}
         requests: list[tuple[int, Flow[list[Answer]]]] = []
+        settings = [*accumulate(messages[: span.stop], _Setting.after, initial=_Setting())]
         for start, end in pairwise(cuts):
             batches = [*batches_of(pieces[start:end], costs[start:end], room)]
             for first, batch in batches:
-                context = self._context(messages, span.start + start + first, room // 3)
+                at = span.start + start + first
+                context = self._context(settings[at], at, room // 3)
                 last = now and end == len(pieces) and batch is batches[-1][1]
                 requests.append((start, self._read(batch, context, tokens, now=last)))
 
@@ -164,22 +179,21 @@ class Writer:
         left = int(self._limit(tokens) * 0.9) - self.summarizer.count(frame)
         return left - min(left // 3, 4 * _CONTEXT_TOKENS)
 
-    def _context(self, messages: Numbered, start: int, room: int) -> str:
+    def _context(self, setting: _Setting, start: int, room: int) -> str:
         """What the summarizer is told of the conversation ahead of a part."""
         if self.context is None:
             return ""
         backlog, count = self.backlog, self.summarizer.count
         tokens = min(room // 3, _CONTEXT_TOKENS)
-        asked = (user_words(m) for _, m in reversed(messages[:start]) if voice_of(m) == "user")
-        request = both_ends(next(asked, self.context[1]), tokens, count)
+        asked = self.context[1] if setting.request is None else user_words(setting.request)
+        request = both_ends(asked, tokens, count)
         is_first = not start and not backlog.digest.turns  # Its own turns begin with the task.
         task = "" if is_first else both_ends(self.context[0], tokens, count)
         lines = backlog.digest.text.split("\n")
         if backlog.digest.now and not start:
             lines.append(f"(In hand: {backlog.digest.now})")
-        dates = (date_stamp(m.text) for _, m in reversed(messages[:start]) if m.type != "tool")
-        if date := next(filter(None, dates), None):
-            lines.append(f"(The last date given: {date})")
+        if setting.date:
+            lines.append(f"(The last date given: {setting.date})")
         said = "\n".join(map(str, backlog.digest.said))
         context = {
             "task": task,

@@ -10,7 +10,6 @@ from langchain_core.messages import BaseMessage
 from langchain_context_budget.messages.documents import documents_in, words_around
 from langchain_context_budget.messages.history import hash_of
 from langchain_context_budget.messages.marks import marks_of
-from langchain_context_budget.messages.outcomes import is_persons_answer, outcome_of
 from langchain_context_budget.messages.text import (
     call_text,
     calls_of,
@@ -19,7 +18,8 @@ from langchain_context_budget.messages.text import (
     text_of,
 )
 from langchain_context_budget.messages.turns import role_of, speaker_of
-from langchain_context_budget.messages.wording import CHANGE, date_stamp
+lazy from langchain_context_budget.messages.outcomes import is_persons_answer, outcome_of
+lazy from langchain_context_budget.messages.wording import CHANGE, date_stamp
 
 NOTE = "note"
 RECALL = "recall"

@@ -104,7 +104,7 @@ class ThreadStorage:
         found = {key: memory.get(self.thread, kind, self._own(kind, key)) for key in keys}
         missing = [key for key, text in found.items() if text is None]
         refresh = self._ttl.get("refresh_on_read", True)
-        for start in range(0, len(missing), _BATCH):
+        for start in range(0, len(missing), _BATCH) if self.store is not None else ():
             asked = missing[start : start + _BATCH]
             ops = [GetOp(self._space(kind), key, refresh) for key in asked]
             if (items := (yield from self._try(ops))) is None:

@@ -134,7 +134,7 @@ def test_no_modules_of_reporting_import_each_other_in_a_circle():
 
 
 def test_importing_the_package_loads_no_reporting():
-    code = "import sys, langchain_context_budget; print(*sys.modules)"
+    code = "import sys, langchain_context_budget as p; p.CompactionNode; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert "langchain_context_budget.adapters.node" in loaded
     assert "langchain_context_budget.reporting" not in loaded

@@ -9,12 +9,12 @@ from operator import getitem
 from typing import Any
 
 from langchain_context_budget.compaction.draft import Draft, Shed, Targets
-from langchain_context_budget.compaction.steps.excerpt import excerpt
 from langchain_context_budget.messages.documents import Found, documents_in
 from langchain_context_budget.messages.splices import Splice
 from langchain_context_budget.messages.text import one_line, text_of
 from langchain_context_budget.messages.turns import user_words
-from langchain_context_budget.recall.ranking import scores
+lazy from langchain_context_budget.compaction.steps.excerpt import excerpt
+lazy from langchain_context_budget.recall.ranking import scores
 
 _MOST_MARKERS = 50
 """In a message with more documents than this, neighbours that are shed share one marker."""
