@@ -9,10 +9,10 @@ from typing import Any
 from langchain_core.messages import BaseMessage, ToolMessage
 
 from langchain_context_budget.budget import Budget
-from langchain_context_budget.messages.blocks import blocks_of
 from langchain_context_budget.messages.history import History
 from langchain_context_budget.messages.marks import marks_of
 from langchain_context_budget.messages.opening import find_task
+from langchain_context_budget.messages.results import results_in
 from langchain_context_budget.messages.text import calls_of, to_json
 
 # Tools' names are matched without case or separators, and after any prefix, such as MCP's.
@@ -103,32 +103,12 @@ def _names(messages: Sequence[BaseMessage], keep: Collection[Any]) -> Iterator[s
     for message in messages:
         if message.additional_kwargs.get("lc_source") == "pinned_skill":  # As deepagents loads one.
             yield to_json(message.additional_kwargs.get("skill"))
-        elif results := _results_in(message):
+        elif results := results_in(message):
             names = (_name(calls.get(result.tool_call_id), result, keep) for result in results)
             yield "".join(names)
         else:
-            calls = {call.get("id"): call for call in calls_of(message) or _tool_uses(message)}
+            calls = {call.get("id"): call for call in calls_of(message)}
             yield ""
-
-
-def _results_in(message: BaseMessage) -> list[ToolMessage]:
-    """A tool's message, or the results that Anthropic's format puts in a user's."""
-    if isinstance(message, ToolMessage):
-        return [message]
-    return [
-        ToolMessage(
-            block.get("content") or "",
-            tool_call_id=str(block.get("tool_use_id")),
-            status="error" if block.get("is_error") else "success",
-        )
-        for block in blocks_of(message)
-        if block.get("type") == "tool_result"
-    ]
-
-
-def _tool_uses(message: BaseMessage) -> list[Mapping[str, Any]]:
-    uses = (block for block in blocks_of(message) if block.get("type") == "tool_use")
-    return [{"id": b.get("id"), "name": b.get("name"), "args": b.get("input")} for b in uses]
 
 
 def _name(call: Mapping[str, Any] | None, result: ToolMessage, keep: Collection[Any]) -> str:

@@ -268,9 +268,26 @@ def _carries_on(stored: Mapping[str, Any], history: History) -> bool:
 
 def view(state: Any, *, messages_key: str = "messages") -> list[BaseMessage]:
     """The messages that the model should see, given a state that keeps the whole transcript."""
+    _require_key(state, messages_key)
     system, history = split_system(as_messages(read(state, messages_key) or []))
     current = View.of(in_force(read(state, "compactions") or [], history))
     return [*current.system(system), *current.arrange(history)[0]]
+
+
+def _require_key(state: Any, key: str) -> None:
+    """Refuse a state that lacks `key`, unless it is that of a thread which has not begun."""
+    if isinstance(state, Mapping):
+        if key in state or state.keys() <= {"compactions"}:
+            return
+        found = f"the state has only {', '.join(map(repr, state))}"
+    elif hasattr(state, key):
+        return
+    else:
+        found = f"the {type(state).__name__} that it was given has no such field"
+    raise ValueError(
+        f"view() reads messages_key={key!r}, but {found}. Pass the graph's state, and the key that "
+        "holds its messages."
+    )
 
 
 def read(state: Any, key: str) -> Any:

@@ -172,10 +172,13 @@ class Backlog:
     ) -> list[Quote]:
         """The user's rules: the summarizer's choice, checked, or where it made none, code's."""
         if not replies or any(reply.rules is None for reply in replies):
-            spoken = [*earlier, *filter(excerpts.is_users, quotes)]
+            own = [*filter(excerpts.is_users, quotes)]
+            spoken = [*earlier, *own, *excerpts.warnings(own, quotes)]
             return excerpts.choose(spoken, self.sizes.said, self.count)
         lapsed = {turn for reply in replies for turn in reply.lapsed}
-        rules = prompts.checked([rule for reply in replies for rule in reply.rules or ()], going)
+        named = [rule for reply in replies for rule in reply.rules or ()]
+        rules = [*prompts.checked(named, going)]
         answers = [quote for quote in quotes if quote.speaker == excerpts.PERSON]
-        new = sorted(dict.fromkeys([*rules, *answers]), key=lambda quote: quote.turn)
+        chosen = dict.fromkeys([*rules, *excerpts.warnings(rules, quotes), *answers])
+        new = sorted(chosen, key=lambda quote: quote.turn)
         return [*(quote for quote in earlier if quote.turn not in lapsed), *new]

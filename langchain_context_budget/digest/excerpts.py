@@ -17,6 +17,7 @@ from langchain_core.messages import BaseMessage
 from langchain_context_budget.messages.cuts import characters, sentence_ends
 from langchain_context_budget.messages.outcomes import is_persons_answer, outcome_of
 from langchain_context_budget.messages.quoting import quoted
+from langchain_context_budget.messages.results import results_in
 from langchain_context_budget.messages.text import (
     Count,
     calls_of,
@@ -24,7 +25,7 @@ from langchain_context_budget.messages.text import (
     short_call_text,
 )
 from langchain_context_budget.messages.turns import role_of, speaker_of, user_words
-from langchain_context_budget.messages.wording import CHANGE, RULE, YES_OR_NO, date_stamp
+from langchain_context_budget.messages.wording import CHANGE, RULE, WARNING, YES_OR_NO, date_stamp
 
 _WHOLE = 280
 _SCANNED = 4_000
@@ -81,6 +82,13 @@ def is_users(quote: Quote) -> bool:
     return quote.speaker == PERSON or _is_persons(quote)
 
 
+def warnings(said: Sequence[Quote], quotes: Sequence[Quote]) -> list[Quote]:
+    """The replies among `quotes` that warn of what was `said`, which may have been pasted."""
+    turns = {quote.turn + 1 for quote in said if _is_persons(quote)}
+    replies = (q for q in quotes if q.turn in turns and q.speaker.partition(" ")[0] == "assistant")
+    return [reply for reply in replies if WARNING.search(reply.text)]
+
+
 def choose(quotes: Sequence[Quote], tokens: int, count: Count) -> list[Quote]:
     """The quotes that say most for their size, in order, within `tokens`."""
     # Of repeated words the last are kept. Calls that look alike may differ in what is not shown.
@@ -123,11 +131,14 @@ def _candidates(turns: Sequence[tuple[int, BaseMessage]], tools: bool) -> Iterat
         if role == "assistant":
             text = content_text(message.content).rpartition("</think>")[2]
             calls = {call.get("id"): call for call in calls_of(message)}
-        elif call := calls.get(vars(message).get("tool_call_id")):
-            speaker = PERSON if is_persons_answer(call, message) else _CALL
-            if tools or speaker == PERSON:
-                outcome = outcome_of(call, message) or "result not shown"
-                yield Quote(turn, speaker, quoted(f"{short_call_text(call, 160)} -> {outcome}"))
+        elif role == "tool":
+            for result in results_in(message):
+                if not (call := calls.get(result.tool_call_id)):
+                    continue
+                speaker = PERSON if is_persons_answer(call, result) else _CALL
+                if tools or speaker == PERSON:
+                    outcome = outcome_of(call, result) or "result not shown"
+                    yield Quote(turn, speaker, quoted(f"{short_call_text(call, 160)} -> {outcome}"))
         elif role == "user" and not isinstance(message.content, str) and not text:
             text = content_text(message.content)  # The names of its files.
         if text := _opening(text.strip(), own=role == "user"):
@@ -160,8 +171,18 @@ def _opening(text: str, *, own: bool) -> str:
     for a, b in later[:3]:
         shown += text[a:b] if a == end else f"{shown and ' '}{_GAP} {text[a:b].strip()}"
         end = b
+    # What opens like a rule may be pasted, with the user's own question at the end.
+    if own and RULE.search(shown) and (question := _closing_question(text[end:], length)):
+        return f"{shown.strip()} {'' if text[end:].strip() == question else f'{_GAP} '}{question}"
     more = f" {_GAP}" if text[end:].strip() else ""
     return shown and f"{shown.strip()}{more}"
+
+
+def _closing_question(text: str, length: int) -> str:
+    """A text's last sentence, if that is a question of at most `length` characters."""
+    ending = text[-2 * length :]
+    last = ending[max(sentence_ends(ending)[:-1], default=0) :]
+    return last.strip() if len(last) <= length and _ASKS.search(last) else ""
 
 
 def _needs(quotes: Sequence[Quote], words: Sequence[set[str]]) -> list[list[int]]:

@@ -13,6 +13,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from langchain_context_budget.messages.outcomes import outcome_of
+from langchain_context_budget.messages.results import results_in
 from langchain_context_budget.messages.text import Count, calls_of, greedy
 
 _SCANNED = 20_000
@@ -34,10 +35,10 @@ def names_in(messages: Sequence[BaseMessage]) -> list[str]:
     A whole argument comes with its key, and not if the call failed: it may be what was wrong.
     """
     messages = messages[-_MOST_MESSAGES:]
-    results = {vars(message).get("tool_call_id"): message for message in messages}
+    results = {one.tool_call_id: one for message in messages for one in results_in(message)}
 
     def names_of(call: Mapping[str, Any]) -> Iterator[str]:
-        result = results.get(call.get("id"))
+        result = results.get(str(call.get("id")))
         failed = result and outcome_of(call, result).startswith(("failed", "reported an error"))
         return (name for name in _names(call.get("args"), "") if not (failed and "=" in name))
 

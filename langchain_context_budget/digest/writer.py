@@ -29,11 +29,7 @@ from langchain_context_budget.digest.sections import newest_within
 from langchain_context_budget.digest.summarizer import Summarizer
 from langchain_context_budget.flow import Flow, together
 from langchain_context_budget.messages.text import both_ends
-from langchain_context_budget.messages.turns import (
-    bridged_question,
-    user_words,
-    voice_of,
-)
+from langchain_context_budget.messages.turns import bridged_question, is_nudge, user_words, voice_of
 from langchain_context_budget.messages.wording import date_stamp
 
 AT_ONCE = 8
@@ -83,7 +79,8 @@ class _Setting(NamedTuple):
     def after(self, numbered: tuple[int, BaseMessage]) -> _Setting:
         if (message := numbered[1]).type == "tool":
             return self
-        request = message if voice_of(message) == "user" else self.request
+        asks = voice_of(message) == "user" and not is_nudge(message)
+        request = message if asks else self.request
         return _Setting(request, date_stamp(message.text) or self.date)
 
 

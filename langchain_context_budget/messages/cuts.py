@@ -16,12 +16,16 @@ _CONTEXT = 40
 _LOWER = r"[^\W\d_A-ZÀ-ÞΑ-ΩЀ-Я]"
 _WORD = rf"(?<!\S){_LOWER}+"
 _UNSPACED = r"(?:(?![一二三四五六七八九十百千万萬億亿兆零〇两])[ก-ฮぁ-ゖ一-鿿])"
+_SHORT_FORMS = "approx env excl incl inkl max min resp zzgl млн млрд руб тыс"
 _NOT_ABBREVIATED = r"(?<!\b\w)(?<!\b\w\w)(?<![A-Z][a-z])(?<![A-Z][a-z]{2})(?<![A-Z][a-z]{3})"
+_NOT_LISTED = "".join(rf"(?<!\b{form})" for form in _SHORT_FORMS.split())
+_FULL_STOP = rf"(?=\.){_NOT_ABBREVIATED}{_NOT_LISTED}\.(?! [\d$€£¥])"
+"""Before a figure, a dot may close any short form: `ext. 12`, `Hauptstr. 45`."""
 
 _SAFE = (
     r"\n[ \t\r]*\n",
     r"(?<![\d$€£¥])\n|(?<=\d)\n(?![a-z$€£¥%])",  # A wrapped line may end inside an amount.
-    rf"(?:{_NOT_ABBREVIATED}\.|[!?।؟])[\"'”’)]?\s|[。！？][」』”）]?",
+    rf"(?:{_FULL_STOP}|[!?।؟])[\"'”’)]?\s|[。！？][」』”）]?",
     r"\n|\\n|[}\]], ?(?=[{\[\"'])",  # Lines, also within JSON, and JSON's records.
     rf"; |(?<!\d)[，、；،]|, ?(?=[\"'{{\[]|\w+=)|(?<={_LOWER}), (?={_LOWER})|(?<=>)(?=<\w)",
     rf"{_WORD} {_LOWER}+ (?={_LOWER})|(?<={_UNSPACED}{{3}})(?={_UNSPACED})",

@@ -22,7 +22,7 @@ _DATA = re.compile(r"\{.*\}|\[[\[{\"\d].*\]|```.*```|SELECT .*", re.DOTALL)
 _MOST_OPENERS = 3
 _LONGEST_OPENER = 40
 _A_WORD_OR_TWO = 12
-_LONGEST_GUESS = 6_000
+LONGEST_GUESS = 6_000
 """The most characters that are protected on a guess. More is likely to be a pasted document."""
 
 _CLAUSE_END = re.compile(r"[,.!?，。！？、]")
@@ -96,7 +96,7 @@ def _may_be_small_talk(opener: BaseMessage, reply: BaseMessage, following: BaseM
     assistant asking. "Book a flight" can look the same, so the caller keeps both.
     """
     said, then = content_text(opener.content), content_text(following.content)
-    if len(said) > _LONGEST_OPENER or not 2 * len(said) <= len(then) <= _LONGEST_GUESS:
+    if len(said) > _LONGEST_OPENER or not 2 * len(said) <= len(then) <= LONGEST_GUESS:
         return False
     greets = _greets(_CLAUSE_END.split(said)[0]) or _greets(said.partition(" ")[0])
     asked_back = bool(_QUESTION_MARK.search(reply.text))
@@ -111,7 +111,7 @@ def _sent_with(history: History, task: int) -> list[int]:
     if len(run) == _MOST_OPENERS:
         return []
     own = (at for at in run if messages[at].name == messages[task].name)
-    return [at for at in own if len(str(messages[at].content)) <= _LONGEST_GUESS]
+    return [at for at in own if len(str(messages[at].content)) <= LONGEST_GUESS]
 
 
 def may_be_example(messages: Sequence[BaseMessage], at: int) -> bool:
@@ -146,8 +146,8 @@ def _is_short_reply(message: BaseMessage) -> bool:
 def _unmarked_examples(messages: Sequence[BaseMessage]) -> int:
     """How many pairs at the front are few-shot examples, as a prompt template writes them.
 
-    They are a few short pairs with different answers, in which either the inputs are all of one
-    form or the answers are bare labels or data.
+    They are a few short pairs with different answers, in which the inputs or the answers are all
+    of one form, or the answers are bare labels or data.
     """
     short = takewhile(
         lambda pair: 0 < len(user_words(pair[0])) <= _LONGEST_EXAMPLE and _is_short_reply(pair[1]),
@@ -158,7 +158,9 @@ def _unmarked_examples(messages: Sequence[BaseMessage]) -> int:
         return 0
     alike = [*takewhile(lambda pair: _form(pair[0]) == _form(pairs[0][0]), pairs)]
     labelled = [*takewhile(lambda pair: _is_bare(pair[1]), pairs)]
-    found = max(alike, labelled, key=len)
+    templated = [*takewhile(lambda pair: _form(pair[1]) == _form(pairs[0][1]), pairs)]
+    terse = all(len(answer) <= _LONGEST_OPENER for _, answer in templated)
+    found = max(alike, labelled, templated if terse else [], key=len)
     differ = len({answer for _, answer in found}) > 1
     return len(found) if differ and len(found) <= _MOST_EXAMPLES else 0
 

@@ -30,6 +30,20 @@ _ASKS_A_PERSON = re.compile(
 )
 """Whole names only: `confirm_booking` and `ask_database` return a program's words."""
 
+_PERSON = r"(?:the\ |a\ )? (?:user|human|reviewer|operator)"
+_REFUSED = r"(?:rejected|declined|denied|refused|cancell?ed|(?:did\ )?not\ approved?)"
+_THE_CALL = (
+    r"(?:(?:the|this)\ )? (?:tool(?:\ (?:call|use|execution))?|call|execution|action|command)"
+)
+_REJECTED = re.compile(
+    rf"""\s* (?:error:\ )? (?:
+          {_PERSON}\ (?:has\ )? {_REFUSED} (?: \ {_THE_CALL}\b | \s*(?:[.:,;(]|\Z) )
+        | {_PERSON}\ (?:does|did)(?:n.t|\ not)\ want\ to\ proceed
+        | (?:{_THE_CALL}\ (?:was\ )?)? {_REFUSED}\ by\ {_PERSON} \s*(?:[.:,;(]|\Z) )""",
+    re.IGNORECASE | re.VERBOSE,
+)
+"""How a harness says that a person stopped the call. `Order cancelled by user` is a tool's data."""
+
 _TEST_COUNT = re.compile(
     r"(?:^|[(\"]|\\n|(?:[,;:.|=]|\b(?i:found|with|and|tests)) +)"
     r"(\d+(?:,\d{3})* (?:tests? )?(?:passed|failed|passing|failing|failures?|errors?))"
@@ -64,7 +78,8 @@ def is_persons_answer(call: Mapping[str, Any], result: BaseMessage) -> bool:
     if result.additional_kwargs.get("lc_source") == "hitl_interrupt_decision":
         return True
     if _has_failed(result):
-        return content_text(result.content).startswith(_rejection(call))
+        text = content_text(result.content)
+        return text.startswith(_rejection(call)) or bool(_REJECTED.match(text[:_SCANNED]))
     name = _WORD_BREAK.sub("_", str(call.get("name"))).lower()
     return bool(_ASKS_A_PERSON.fullmatch(name))
 
@@ -87,6 +102,8 @@ def outcome_of(call: Mapping[str, Any], result: BaseMessage) -> str:
 
 
 def _report(call: Mapping[str, Any], result: BaseMessage, text: str) -> str:
+    if _REJECTED.match(text[:_SCANNED]):  # Any page could say so, and so no more is quoted.
+        return "reported that a person rejected it"
     masked = "exit code 0" if any(map(_CLOSES_WITH_ERROR.match, _last_lines(text))) else ()
     masked = "exit code" if _MASKS_EXIT_CODE.search(str(call.get("args"))) else masked
     reported = ", ".join(verdict for verdict in _verdicts(text) if not verdict.startswith(masked))
@@ -114,6 +131,8 @@ def _decision(call: Mapping[str, Any], result: BaseMessage, text: str) -> str:
     rejected = "not run: a person rejected it"
     if text.startswith(f"{_rejection(call)}id "):  # They gave no reason.
         return rejected
+    if not text.startswith(_rejection(call)):  # Which words are the harness's is not known.
+        return f'{rejected}, with the message "{one_line(text, _LONGEST_ANSWER)}"'
     reason = text.removeprefix(f"{_rejection(call)}reason: ")
     return f'{rejected}, saying "{one_line(reason, _LONGEST_ANSWER)}"'
 

@@ -24,9 +24,9 @@ from langchain_context_budget.messages.blocks import (
 from langchain_context_budget.messages.documents import documents_in, may_hold_documents
 from langchain_context_budget.messages.history import History
 from langchain_context_budget.messages.marks import marks_of
-from langchain_context_budget.messages.opening import may_be_example
+from langchain_context_budget.messages.opening import LONGEST_GUESS, may_be_example
 from langchain_context_budget.messages.text import content_text
-from langchain_context_budget.messages.turns import Role, role_of, voice_of
+from langchain_context_budget.messages.turns import Role, is_nudge, role_of, voice_of
 
 
 class Traits(NamedTuple):
@@ -124,20 +124,32 @@ class Outline:
 
     @cached_property
     def request(self) -> int | None:
-        """The request in hand: the user's first since the assistant finished, else their last."""
+        """The request in hand: the user's first since the assistant finished, else their last.
+
+        A bare "continue" begins no new work, so the request ahead of it is still in hand, unless
+        that is long enough to be a pasted document.
+        """
+        messages = self.history.messages
+        if self.newest is None or not is_nudge(messages[self.newest]):
+            return self._first_of_round(self.newest)
+        nudges = self.history.column(is_nudge)
+        asked = (at for at in self._voiced if not nudges[at] and self.is_users(at))
+        first = self._first_of_round(next(asked, self.newest))
+        if first is not None and len(str(messages[first].content)) <= LONGEST_GUESS:
+            return first
+        return self._first_of_round(self.newest)
+
+    def _first_of_round(self, last: int | None) -> int | None:
+        """The user's first message in the round of work in which they sent this one."""
         roles, voices, since = self.roles, self.history.column(voice_of), 0
-        newest, digest = self.newest or 0, self.digest
-        for at in reversed(range(min(max(newest, (digest or 0) + 1), len(roles) - 1))):
+        end, digest = last or 0, self.digest
+        for at in reversed(range(min(max(end, (digest or 0) + 1), len(roles) - 1))):
             finished = roles[at] == "assistant" and roles[at + 1] != "tool" and at not in self.ours
-            if at == digest or (finished and at < newest):
+            if at == digest or (finished and at < end):
                 since = at + 1
                 break
-        asked = (
-            at
-            for at in reversed(self._voiced)
-            if at >= since and voices[at] == "user" and self.is_users(at)
-        )
-        return next(asked, self.newest)
+        asked = (at for at in range(since, end) if voices[at] == "user" and self.is_users(at))
+        return next(asked, last)
 
     def is_users(self, at: int) -> bool:
         """Whether a message is the user's own. One under another name than the task's is not."""

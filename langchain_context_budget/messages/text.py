@@ -33,16 +33,20 @@ def text_of(message: BaseMessage) -> str:
     calls = [call_text(call) for call in calls_of(message)]
     if not calls and isinstance(legacy := message.additional_kwargs.get("function_call"), dict):
         calls = [call_text({"name": legacy.get("name"), "args": legacy.get("arguments")})]
-    if not calls:  # A history in Anthropic's own format has its calls only as blocks.
-        uses = (block for block in blocks_of(message) if block.get("type") == "tool_use")
-        calls = [call_text({"name": use.get("name"), "args": use.get("input")}) for use in uses]
     return "\n".join(filter(None, [content_text(content_of(message)), *calls]))
 
 
 def calls_of(message: BaseMessage) -> list[Mapping[str, Any]]:
     """A message's tool calls, the malformed ones too."""
     fields = vars(message)
-    return [*fields.get("tool_calls", ()), *fields.get("invalid_tool_calls", ())]
+    calls = [*fields.get("tool_calls", ()), *fields.get("invalid_tool_calls", ())]
+    if calls or isinstance(message.content, str):
+        return calls
+    # A history in Anthropic's own format has its calls only as blocks.
+    uses = (block for block in blocks_of(message) if block.get("type") == "tool_use")
+    return [
+        {"id": use.get("id"), "name": use.get("name"), "args": use.get("input")} for use in uses
+    ]
 
 
 def content_text(content: Any) -> str:

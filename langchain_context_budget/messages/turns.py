@@ -54,6 +54,21 @@ _GREETING = re.compile(
     ) )*+ \W*+"""
 )
 _LONGEST_GREETING = 60
+_NUDGE = re.compile(
+    r"""(?ix) (?: \W*+ (?:
+        (?: continue | resume | proceed | (?:go|carry)\ on | keep\ (?:going|working|at\ it)
+          | go(?:\ ahead|\ for\ it)? | do\ (?:it|that|so) | finish(?:\ it|\ up)? | next | more
+          | try\ again | retry | don.?t\ stop | (?:from\ )?where\ you\ (?:left\ off|stopped)
+          | with\ the\ (?:rest|task|work|next\ (?:one|step)) | (?:can|could)\ you
+          | (?:sounds|looks)\ good | y(?:es|eah|ep)? | ok(?:ay)? | sure | good | great
+          | please | pls | and | now | just | weiter(?:machen)? | mach | fahre?\ fort | bitte | ja
+          | continu(?:ez|a|ar) | continúa | vas-y | allez-y | oui | s.il\ [tv]\w+\ pla[iî]t
+          | sigue | adelante | s[iíì]m? | por\ favor | prossiga | vai\ avanti | ga\ door
+          | devam(?:\ et)? | продолж(?:ай|и)(?:те)? | дальше | да | пожалуйста | تابع | استمر ) \b
+        | 请?[继繼][续續]吧? | 好的? | 続けて(?:ください)? | 続きを?(?:お願いします)? | はい
+        | 계속(?:\ ?해\ ?(?:줘|주세요)?|하세요)?
+    ) )++ \W*+"""
+)
 
 _SPEAKERS: dict[str, Role] = {"ai": "assistant", "tool": "tool", "human": "user"}
 _ROLES: dict[str | None, Role] = {
@@ -109,6 +124,13 @@ def voice_of(message: BaseMessage) -> Voice | None:
         return "notice"
     short = len(words) <= _LONGEST_GREETING and isinstance(message.content, str)
     return "greeting" if short and _GREETING.fullmatch(words) else "user"
+
+
+def is_nudge(message: BaseMessage) -> bool:
+    """Whether the user only tells the assistant to go on, as "continue" or "yes, please" does."""
+    words = user_words(message)
+    is_all = len(words) <= _LONGEST_GREETING and words == content_text(message.content)
+    return is_all and bool(_NUDGE.fullmatch(words))
 
 
 def _is_notice(words: str) -> bool:

@@ -1,4 +1,4 @@
-"""Guess from its wording whether a text is a rule, a correction, a yes or no, or dated.
+"""Guess from its wording whether a text is a rule, a correction, a warning, a yes or no, or dated.
 
 These guesses decide what is quoted beside what, and never what a text is taken to mean.
 """
@@ -18,10 +18,19 @@ CHANGE = re.compile(
     r"|from now on|(?:forget|ignore|scratch|cancel) (?:that|what|the|my)|never ?mind|correction"
     r"|chang(?:ed?|ing)|moved|switch|doch|lieber|besser|stattdessen|nicht mehr"
     r"|ab (?:jetzt|sofort)|vergiss|umgezogen|mejor|ya no|en realidad"
-    r"|plutôt|finalement|désormais|лучше|больше не)\b"
-    r"|改|还是|不再|其实|从现在|今后|やっぱり|やはり|方が|ほうが|今後|これから|変更|引っ越",
+    r"|plutôt|finalement|désormais|лучше|больше не"
+    r"|new (?:address|number|e-?mail|place)|invece|d['’]ora in poi|a partir de (?:ahora|agora))\b"
+    r"|改|还是|不再|其实|从现在|今后|やっぱり|やはり|方が|ほうが|今後|これから|変更|引っ越"
+    r"|이제부터|앞으로는|대신|바꿔|변경",
     re.IGNORECASE,
 )
+WARNING = re.compile(
+    r"\b(?:scam|phish|fraud|suspicious|spoof|impersonat|not legit|betrug|betrüg|arnaque|escroq"
+    r"|estafa|truffa|golpe\b|мошенни)|诈骗|詐騙|骗局|詐欺|사기[가는를입예]|피싱",
+    re.IGNORECASE,
+)
+"""A reply that takes the message before it for someone else's, and not to be trusted."""
+
 YES_OR_NO = re.compile(
     r"\W{0,4}(?:\w{1,20}: +)?(?:oh,? )?"  # In a group, a message may open with its speaker's name.
     r"(?:(?:yes|yeah|yep|yup|sure|ok(?:ay)?|absolutely|definitely|of course|agreed|exactly"

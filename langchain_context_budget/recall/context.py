@@ -101,7 +101,8 @@ class Context:
         later = range(span.source + 1, len(self.sources) if shown else 0)
         results = takewhile(lambda at: self.sources[at].speaker == "tool", later)
         for at in islice(results, _MOST_RESULTS):
-            if (result := self.sources[at]).call_id in shown:
+            # A message that holds several results goes under no one call.
+            if (result := self.sources[at]).call_id in (*shown, None):
                 yield self._opening(at)
                 if result.outcome and not result.outcome.endswith("exit code 0"):
                     yield self._ending(at)  # A traceback ends with its cause.

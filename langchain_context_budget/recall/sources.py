@@ -10,6 +10,7 @@ from langchain_core.messages import BaseMessage
 from langchain_context_budget.messages.documents import documents_in, words_around
 from langchain_context_budget.messages.history import hash_of
 from langchain_context_budget.messages.marks import marks_of
+from langchain_context_budget.messages.results import results_in
 from langchain_context_budget.messages.text import (
     call_text,
     calls_of,
@@ -76,7 +77,7 @@ def sources_in(
     Args:
         ref: The message's ref.
         message: The message.
-        call: The call that it answers, if it is a tool's result.
+        call: The call that it answers, if it holds one tool's result.
     """
     involved = [call] if call else calls_of(message)
     if marks_of(message).get("role") or {call.get("name") for call in involved} == {RECALL}:
@@ -84,7 +85,8 @@ def sources_in(
     found = [] if role_of(message) == "tool" else documents_in(message)
     speaker, text = speaker_of(message), words_around(message) if found else text_of(message)
     if call:
-        outcome = "" if is_persons_answer(call, message) else outcome_of(call, message)
+        [result] = results_in(message)
+        outcome = "" if is_persons_answer(call, result) else outcome_of(call, result)
         own = Source(ref, speaker, text, _label(call), ref, call.get("id"), outcome)
     else:
         own = Source(
@@ -116,7 +118,8 @@ def sources_of(
     own: dict[Any, Mapping[str, Any]] = {}
     for ref, message in messages:
         own.update((call.get("id"), call) for call in calls_of(message))
-        answered = vars(message).get("tool_call_id", "")
+        results = results_in(message)
+        answered = results[0].tool_call_id if len(results) == 1 else ""
         yield sources_in(ref, message, own.get(answered) or calls.get(answered))
 
 

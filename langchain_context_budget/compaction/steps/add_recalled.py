@@ -24,7 +24,7 @@ from langchain_context_budget.recall.sources import NOTE, Source
 _NOTES_SHARE = 0.35
 _WORDS_TOKENS = 40
 _TELLING = 20
-"""A text of fewer characters may stand in the digest by chance."""
+"""A text of fewer bytes may stand in the digest by chance."""
 
 
 def add_recalled(draft: Draft, at: int, tokens: int, summarizer: Summarizer) -> Flow[Shed | None]:
@@ -100,9 +100,17 @@ def _lines(
     count, refs = draft.metered.meter.count, bool(draft.request.toolset.recall)
     shown = " ".join(word for at in draft.outline.ours for word in draft.messages[at].text.split())
 
+    def is_shown(text: str) -> bool:
+        text = " ".join(text.split())
+        return len(text.encode(errors="replace")) >= _TELLING and text in shown
+
     def is_new(span: Span) -> bool:
-        text = " ".join(context.text(span).split())
-        return len(text) < _TELLING or text not in shown
+        """A short reply is shown if it stands there with the message that it answers."""
+        text = context.text(span)
+        if is_shown(text):
+            return False
+        answered = context.sources[span.source - 1].text if span.source else ""
+        return not (text.strip() in shown and is_shown(answered))
 
     for_notes = int(tokens * _NOTES_SHARE)
     notes = fitting(filter(is_new, matches.notes), context, for_notes, count, refs=False)

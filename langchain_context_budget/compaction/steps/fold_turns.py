@@ -18,7 +18,7 @@ from langchain_context_budget.digest.writer import Cached
 from langchain_context_budget.flow import Flow
 from langchain_context_budget.messages.marks import id_of, marks_of, ref_of
 from langchain_context_budget.messages.text import both_ends
-from langchain_context_budget.messages.turns import role_of, user_words, voice_of
+from langchain_context_budget.messages.turns import is_nudge, role_of, user_words, voice_of
 from langchain_context_budget.storage.originals import restore
 
 _STAYING_TOKENS = 300
@@ -138,7 +138,8 @@ class Fold:
         """The task, and the user's last request ahead of the backlog."""
         draft, outline = self.draft, self.draft.outline
         ahead = reversed(range(min(self.positions, default=0)))
-        places = [outline.task, next(filter(outline.is_users, ahead), None)]
+        asked = (at for at in ahead if outline.is_users(at) and not is_nudge(draft.messages[at]))
+        places = [outline.task, next(asked, None)]
         originals = [draft.original(at) for at in places if at is not None]
         given = yield from draft.request.given(originals)
         words = (user_words(message) for message in given)
