@@ -325,7 +325,9 @@ def _overflow_of(reply: AIMessage) -> Overflow | None:
 
 def _smaller(plan: Plan, refused: Draft) -> bool:
     new, old = plan.draft.estimate, refused.estimate
-    return plan.record is not None and (new.size < old.size or new.images < old.images)
+    # A file that is given by its URL or id may take fewer bytes than the marker in its place.
+    measures = ("size", "images", "documents", "recordings")
+    return plan.record is not None and any(getattr(new, m) < getattr(old, m) for m in measures)
 
 
 def _is_missing(view: View, request: Request) -> bool:

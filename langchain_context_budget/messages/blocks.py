@@ -173,7 +173,7 @@ def is_signed_thinking(block: Mapping[str, Any]) -> bool:
     """Whether a block is Claude's thinking, in Anthropic's, Bedrock's or LangChain's form."""
     kind = block.get("type")
     if kind == "reasoning":
-        return "signature" in (block.get("extras") or {})
+        return not {"signature", "redacted_content"}.isdisjoint(block.get("extras") or ())
     return kind in ("redacted_thinking", "reasoning_content") or (
         kind == "thinking" and "signature" in block
     )

@@ -89,7 +89,7 @@ class Calibration:
             last, per_message = first, extra / growth.messages
         # Nor this much to the smallest prompt: that is a part which we are not shown.
         hidden = first.tokens > _MOST_RATIO * first.prompt.kinds.dot(self.usual)
-        excess = last.excess - first.excess if hidden else last.excess
+        excess = last.excess - first.excess if hidden else last.excess + self._absent(first)
         # A short prompt says little of its text, and so does one that is mostly media.
         text, other = self._split(last.prompt.kinds)
         ratio = 1 + excess * text / (text**2 + (2 * other) ** 2 + (_ENOUGH / 2) ** 2)
@@ -127,6 +127,16 @@ class Calibration:
         if reported < (least := self._least(prompt)):
             return self, self._is_truncated(prompt, reported, least)
         return self._weighing(prompt, reported, window), False
+
+    def _absent(self, figure: Measured) -> float:
+        """The framing that we count and the provider seems not to add, such as a tool prompt.
+
+        Taken for cheaper text, it would make every longer prompt seem smaller than it is.
+        """
+        kinds = figure.prompt.kinds
+        if figure.excess >= 0 or self.uncertainty.explains(kinds, figure.excess):
+            return 0
+        return min(-figure.excess, kinds.framing * self.usual.framing)
 
     def _is_truncated(self, prompt: Prompt, reported: int, least: float) -> bool:
         # Some servers report only what their cache did not hold.

@@ -268,7 +268,7 @@ _TABLE: tuple[tuple[str, Family], ...] = (
     (r"gpt-5(?!\.[2-9])", _GPT5),
     (r"gpt-5\.[2-5]", replace(_GPT5, image=partial(images.patches, 32, 2_500, 1.2))),
     (
-        r"gpt-[5-9]",
+        r"gpt-(?:[5-9]|daybreak)",
         replace(_GPT5, keeps_reasoning=True, image=partial(images.patches, 32, 1_000_000, 1.2)),
     ),
     (
@@ -293,6 +293,12 @@ _TABLE: tuple[tuple[str, Family], ...] = (
     (r"deepseek", replace(UNKNOWN, message=2, call=40, tools=210)),
     (r"grok", replace(UNKNOWN, request=185, message=3, call=25, tools=0)),
 )
+
+
+@lru_cache(64)
+def compacting(family: Family) -> Family:
+    """The same rules, behind an API whose compaction blocks replace all that precedes them."""
+    return family if family.compacts else replace(family, compacts=True)
 
 
 @lru_cache(256)

@@ -2,7 +2,7 @@
 
 import marshal
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from itertools import filterfalse
@@ -66,8 +66,12 @@ class Keywords:
         self._parts: LRUCache[Hashable, Preamble] = LRUCache(2_048)
         self._lock = threading.Lock()
 
-    def price(self, kwargs: Mapping[str, Any]) -> Preamble:
+    def price(self, kwargs: Mapping[str, Any], defers: bool) -> Preamble:
         """Everything in `kwargs` that takes up room in the window.
+
+        Args:
+            kwargs: The call's keywords.
+            defers: Whether the model's client sends `defer_loading` from a tool's `extras`.
 
         Raises:
             ValueError: If a schema is too deep or too large, or a tool is not a tool.
@@ -76,7 +80,8 @@ class Keywords:
             if name in kwargs and isinstance(nested := kwargs[name], Mapping):
                 kwargs = {**kwargs, **nested}
         tools = [*(kwargs.get("tools") or ()), *(kwargs.get("functions") or ())]
-        parts = [self._cached(self._tool, tool) for tool in tools]
+        price = self._tool if defers else self._tool_without_extras
+        parts = [self._cached(price, tool) for tool in tools]
         parts += [self._cached(self._format, v) for v in filter(None, map(kwargs.get, _FORMATS))]
         parts += [self._cached(self._prompt, v) for v in filter(None, map(kwargs.get, _PROMPTS))]
         if entry(kwargs, "reasoning", "mode") == "pro":
@@ -85,6 +90,14 @@ class Keywords:
         if tools:
             framing += self._tool_prompt(kwargs.get("tool_choice") or kwargs.get("toolChoice"))
         return _total(framing, *parts)
+
+    def loaded(self, kwargs: Mapping[str, Any], names: Container[str]) -> Kinds:
+        """The definitions of the deferred tools with these names, which the model now reads."""
+        kinds = NOTHING
+        for tool in filter(_is_deferred, kwargs.get("tools") or ()):
+            if (tool.name if isinstance(tool, BaseTool) else _name_of(tool)) in names:
+                kinds = kinds.plus(self._cached(self._definition, tool).kinds)
+        return kinds
 
     def _tool_prompt(self, choice: object) -> int:
         family = self._family
@@ -110,10 +123,14 @@ class Keywords:
         return part
 
     def _tool(self, tool: Any) -> Preamble:
+        return _FREE if _is_deferred(tool) else self._definition(tool)
+
+    def _tool_without_extras(self, tool: Any) -> Preamble:
+        return self._definition(tool) if isinstance(tool, BaseTool) else self._tool(tool)
+
+    def _definition(self, tool: Any) -> Preamble:
         if isinstance(tool, BaseModel) and not isinstance(tool, BaseTool):
             tool = tool.model_dump(mode="json", exclude_none=True)  # Google's `Tool`
-        if _is_deferred(tool):
-            return _FREE
         check_size(tool.args_schema if isinstance(tool, BaseTool) else tool)
         if isinstance(tool, BaseTool) and isinstance(tool.args_schema, dict):
             check_references(tool.args_schema)
@@ -175,6 +192,10 @@ def _is_deferred(tool: Any) -> bool:
     """Whether the provider shows a tool to its model only once a search has found it."""
     fields = tool.extras if isinstance(tool, BaseTool) else tool
     return isinstance(fields, Mapping) and bool(fields.get("defer_loading"))
+
+
+def _name_of(tool: Mapping[str, Any]) -> str:
+    return str(tool.get("name") or entry(tool, "function", "name"))
 
 
 def _functions_in(tool: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

@@ -33,6 +33,7 @@ class Limits:
         max_images: The most images in one request.
         max_pages: The most pages in its PDFs.
         max_documents: The most document files.
+        max_recordings: The most sounds and videos.
         input_only: Whether `window` is for the prompt alone, and the reply has room of its own.
     """
 
@@ -44,6 +45,7 @@ class Limits:
     max_images: int | None = None
     max_pages: int | None = None
     max_documents: int | None = None
+    max_recordings: int | None = None
     input_only: bool = False
 
     def for_prompt(self, reserved: int) -> int:
@@ -120,14 +122,19 @@ def limits_of(llm: BaseChatModel, window: int | None) -> Limits:
 
 
 def reserve_of(llm: BaseChatModel, kwargs: Mapping[str, Any]) -> tuple[int, str] | None:
-    """Give the cap on a call's reply and the setting that holds it; `None` if there is no cap."""
-    for settings in (kwargs, vars(with_call_options(llm, kwargs))):
-        for place in _places(settings):
-            for name in _REPLY_CAPS:
-                cap = place.get(name)
-                if type(cap) is int and cap > 0:  # Local servers take -1 for "no cap".
-                    return cap, name
-    return None
+    """Give the cap on a call's reply and the setting that holds it; `None` if there is no cap.
+
+    The call's replaces the model's. Where the client may send either of two, it is the larger.
+    """
+    fields = vars(with_call_options(llm, kwargs))
+    cap, rivals = _cap_in(kwargs) or _cap_in(fields), []
+    # The SDKs merge `extra_body` over all else, and only a call's own replaces the model's.
+    if (extra := kwargs.get("extra_body", _extra_body(fields))) and isinstance(extra, Mapping):
+        rivals.append(_cap_in(extra))
+    # `ChatOpenAI` writes its own `max_tokens` over a call's `max_output_tokens`.
+    if "max_output_tokens" in kwargs and internals.uses_responses_api(llm, kwargs):
+        rivals.append(_cap_in(fields))
+    return max(filter(None, [cap, *rivals]), default=None) if rivals else cap
 
 
 def with_call_options(llm: BaseChatModel, kwargs: Mapping[str, Any]) -> BaseChatModel:
@@ -159,10 +166,21 @@ def model_name(llm: BaseChatModel) -> str:
     return internals.llm_type(llm)
 
 
+def _extra_body(fields: Mapping[str, Any]) -> Any:
+    return fields.get("extra_body") or (fields.get("model_kwargs") or {}).get("extra_body")
+
+
+def _cap_in(settings: Mapping[str, Any]) -> tuple[int, str] | None:
+    for place in _places(settings):
+        for name in _REPLY_CAPS:
+            cap = place.get(name)
+            if type(cap) is int and cap > 0:  # Local servers take -1 for "no cap".
+                return cap, name
+    return None
+
+
 def _places(settings: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     """Yield each mapping that may hold a reply cap, the one that wins on the wire first."""
-    if (extra := settings.get("extra_body")) and isinstance(extra, Mapping):
-        yield from _places(extra)
     yield settings
     for key in _NESTED:
         if (nested := settings.get(key)) is not None:

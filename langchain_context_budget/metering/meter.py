@@ -17,7 +17,7 @@ from langchain_context_budget.metering import usage
 from langchain_context_budget.metering.calibration import Calibration, Prompt
 from langchain_context_budget.metering.conversations import Conversations, Place
 from langchain_context_budget.metering.counters import Counter, counter_from, counter_named
-from langchain_context_budget.metering.families import PLAIN, UNKNOWN, Family, family_of
+from langchain_context_budget.metering.families import PLAIN, UNKNOWN, Family, compacting, family_of
 from langchain_context_budget.metering.keywords import entry
 from langchain_context_budget.metering.kinds import NOTHING, Kinds
 from langchain_context_budget.metering.limits import model_name
@@ -49,6 +49,7 @@ class Estimate(NamedTuple):
         images: The number of images.
         pages: The number of pages in its PDFs.
         documents: The number of PDFs and other document files.
+        recordings: The number of sounds and videos in its history.
         counted_with: The vocabulary or tokenizer, or that there was none.
         exact: Whether that is the model's own tokenizer.
         request: Its make-up. Like the rest of an estimate, it holds no text.
@@ -65,6 +66,7 @@ class Estimate(NamedTuple):
     images: int
     pages: int
     documents: int
+    recordings: int
     counted_with: str
     exact: bool
     request: Prompt
@@ -150,12 +152,15 @@ class Meter:
         kwargs = {**_settings(self._rules.llm), **kwargs}
         family, counter = self._rules.family(kwargs), self._rules.counter()
         prices = prices_for(family, counter)
-        head, rows = prices.head(system, kwargs), prices.rows(history)
+        head, rows = prices.head(system, kwargs, self._rules.defers), prices.rows(history)
         last = rows[-1] if rows else EMPTY
 
         transcript = self.transcript or history
         calibration = self._calibration(transcript, counter)
-        kinds = head.kinds.plus(last.total)
+        kinds, tools = head.kinds.plus(last.total), head.keywords.kinds
+        if last.loaded and self._rules.defers:
+            loaded = prices.keywords.loaded(kwargs, last.loaded)
+            kinds, tools = kinds.plus(loaded), tools.plus(loaded)
         anchor = calibration.latest.prompt if calibration.latest else None
         extends = anchor and anchor.head == head.key and _is_read(anchor.chain, history, last)
         request = Prompt(
@@ -172,12 +177,13 @@ class Meter:
         return Estimate(
             tokens=round(tokens),
             margin=math.ceil(margin),
-            tools=max(round(head.keywords.kinds.dot(weights)), 0),
+            tools=max(round(tools.dot(weights)), 0),
             system=[_cost(price.kinds, weights) for price in head.system],
             size=head.size + last.size,
             images=head.images + last.images,
             pages=head.pages + last.pages,
             documents=head.documents + last.documents,
+            recordings=last.recordings,
             counted_with=counter.name,
             exact=bool(counter.source) or (own and calibration.agrees),
             request=request,
@@ -244,7 +250,7 @@ class _Rules:
         llm, family = self.llm, self._named_family
         if family.tokenizer == "own" and llm and internals.uses_responses_api(llm, kwargs):
             return family_of(self._name, "responses", str(entry(kwargs, "reasoning", "context")))
-        return PLAIN if family is UNKNOWN and self._counter and self._counter.source else family
+        return family
 
     def counter(self) -> Counter:
         """The user's tokenizer, else tiktoken, else an estimate until its vocabulary arrives."""
@@ -266,9 +272,18 @@ class _Rules:
         return initial
 
     @cached_property
+    def defers(self) -> bool:
+        """Whether tools can be deferred. Only OpenAI's and Anthropic's clients pass that on."""
+        return self.llm is None or internals.sdk_client(self.llm) is not None
+
+    @cached_property
     def _named_family(self) -> Family:
-        on_vertex = self.llm is not None and _is_on_vertex(self.llm)
-        return family_of(self._name, "vertex" if on_vertex else None)
+        llm = self.llm
+        family = family_of(self._name, "vertex" if llm and _is_on_vertex(llm) else None)
+        if family is UNKNOWN and self._counter and self._counter.source:
+            family = PLAIN
+        # A deployment or an alias hides the model's name, but not the API.
+        return compacting(family) if llm and _can_compact(llm) else family
 
     @cached_property
     def _usual_family(self) -> Family:
@@ -308,6 +323,10 @@ def _settings(llm: BaseChatModel | None) -> dict[str, Any]:
     fields = vars(llm) if llm is not None else {}
     own = {name: fields[name] for name in filter(fields.get, _SETTINGS)}
     return {**own, **(fields.get("model_kwargs") or {})}
+
+
+def _can_compact(llm: BaseChatModel) -> bool:
+    return internals.llm_type(llm) == "anthropic-chat" or internals.uses_responses_api(llm, {})
 
 
 def _is_on_vertex(llm: BaseChatModel) -> bool:

@@ -55,13 +55,14 @@ class Room(NamedTuple):
         return estimate.tokens + estimate.margin <= self.limit and self.bulk(estimate) <= 1
 
     def bulk(self, estimate: Estimate) -> float:
-        """The largest share that it takes of a limit on bytes, images, PDF pages or documents."""
+        """The largest share that it takes of a limit on bytes, or on files or their pages."""
         limits = self.limits
         pairs = (
             (estimate.size, limits.max_bytes),
             (estimate.images, limits.max_images),
             (estimate.pages, limits.max_pages),
             (estimate.documents, limits.max_documents),
+            (estimate.recordings, limits.max_recordings),
         )
         largest = 0.0
         for held, most in pairs:
@@ -138,6 +139,7 @@ class MeteredModel:
                 max_images=sent.images,
                 max_pages=sent.pages,
                 max_documents=sent.documents,
+                max_recordings=sent.recordings,
             )
         return truncated
 

@@ -31,7 +31,7 @@ class Overflow:
         prompt: The prompt's share of that, where it can be told exactly.
         input_only: Whether `limit` caps the input alone, not input plus reply.
         too_many_bytes: Whether the limit is on the request's size or its media, not on tokens.
-        media: What it has too many of: "images", "pages" or "documents".
+        media: What it has too many of: "images", "pages", "documents" or "recordings".
         most: The limit that it stated on those.
         large_only: Whether that limit holds only for requests with large images.
     """
@@ -102,16 +102,26 @@ _ONE_FIELD = r"(?:string|array|name|description) (?:is )?too long|budget tokens"
 _BULK = (
     r"(?:request|payload|body|entity)(?: \w+){0,2} (?:too (?:large|big)|larger than)"
     r"|(?:request|payload|body)(?: \w+){0,2} exceed.{0,40}(?:size|bytes|\d ?mb)"
-    r"|too many bytes"
+    r"|too many bytes|total (?:\w+ )?size.{0,40}exceed.{0,40}(?:bytes|\d ?[mg]i?b)"
 )
-_MEDIA = {"images": r"image", "pages": r"\bpages", "documents": r"documents|\bpdfs|\bfiles"}
-_FILES = r"(?:\w+ )?(?:images|image\(s\)|pages|documents|pdfs|files|media)"
+_MEDIA = {
+    "images": r"image",
+    "pages": r"\bpages",
+    "documents": r"documents|\bpdfs|(?<!image )(?<!video )(?<!audio )\bfiles",
+    "recordings": r"video|audio",
+}
+_FILES = r"(?:\w+ )?(?:(?:image|video|audio)(?:s|\(s\))|pages|documents|pdfs|files|media)"
+_A_FILE = r"(?:image|video|audio|page|document|file)"
 _TOO_MUCH_MEDIA = (
     rf"too (?:many|much) {_FILES}|(?:at most|max\w*(?: number)? of|more than) (?:\d+ )?{_FILES}"
-    rf"|(?:at most|more than) 1 image|number of {_FILES}.{{0,30}}exceed"
+    rf"|(?:at most|more than) (?:1|one) {_A_FILE}"
+    rf"|(?:number of {_FILES}|{_A_FILE} count).{{0,30}}exceed"
+    rf"|\d {_FILES}\W+(?:which exceed|exceed|but .{{0,30}}(?:up to|only|max))"
 )
 _MOST_MEDIA = re.compile(
-    rf"> ?(\d{{1,5}})\b|(?:at most|max\w* of|more than) (\d{{1,5}}) (?:{_FILES}|image)"
+    r"(?:>|at most|more than|up to|max\w*|limit)"
+    rf"(?:[ :(]+(?:is|of|allowed|number|{_FILES}))*[ :(]*"
+    r"(\d{1,5}|one)\b(?![.,]\d| ?(?:[kmg]i?b|bytes|px|pixels|tokens))"
 )
 _WORD = re.compile(r"[a-z0-9]+|[^\W_]")
 
@@ -211,7 +221,7 @@ def _meaning(text: str, status: object = None) -> Overflow | None:
         )
     if says(_TOO_MUCH_MEDIA):
         media = tuple(kind for kind, pattern in _MEDIA.items() if says(pattern))
-        most = int(found[1] or found[2]) if (found := _MOST_MEDIA.search(text)) else None
+        most = int(found[1].replace("one", "1")) if (found := _MOST_MEDIA.search(text)) else None
         return Overflow(too_many_bytes=True, media=media or tuple(_MEDIA), most=most)
     if says(_LONG_INPUT) or (says(_TOKENS) and says(_REQUEST) and is_over):
         return stated

@@ -11,7 +11,14 @@ from cachetools import RRCache
 from langchain_core.messages import BaseMessage
 
 from langchain_context_budget.messages.attachments import attachment_in, content_of
-from langchain_context_budget.messages.blocks import CALLS, DOCUMENTS, REASONING, TEXTS
+from langchain_context_budget.messages.blocks import (
+    CALLS,
+    DOCUMENTS,
+    REASONING,
+    REPLAYED,
+    TEXTS,
+    unwrapped,
+)
 from langchain_context_budget.messages.history import MAX_DEPTH
 from langchain_context_budget.metering.counters import Counter
 from langchain_context_budget.metering.families import Family
@@ -38,9 +45,11 @@ class Price(NamedTuple):
         images: The number of images.
         pages: The number of pages in its PDFs.
         documents: The number of PDFs and other document files.
+        recordings: The number of sounds and videos.
         thinks: Whether it replays reasoning that the provider reads.
         cites: Whether it asks for citations.
         restarts: Whether it holds a provider's compaction block, which replaces all before it.
+        loads: The names of the deferred tools whose definitions it brings into the prompt.
     """
 
     kinds: Kinds
@@ -48,9 +57,11 @@ class Price(NamedTuple):
     images: int = 0
     pages: int = 0
     documents: int = 0
+    recordings: int = 0
     thinks: bool = False
     cites: bool = False
     restarts: bool = False
+    loads: tuple[str, ...] = ()
 
 
 @dataclass(slots=True)
@@ -65,9 +76,11 @@ class _Tally:
     images: list[int] = field(default_factory=list)
     pages: int = 0
     documents: int = 0
+    recordings: int = 0
     thinks: bool = False
     cites: bool = False
     restarts: bool = False
+    loads: tuple[str, ...] = ()
 
 
 class MessagePrices:
@@ -126,8 +139,10 @@ class MessagePrices:
             kinds = kinds.plus(self._measure_name(name))
         # JSON escapes some symbols, and some clients escape all that is not ASCII.
         size = tally.size + kinds.characters + kinds.symbols / 4 + kinds.cjk + kinds.foreign
-        files = len(tally.images), tally.pages, tally.documents
-        return Price(kinds, int(size), *files, tally.thinks, tally.cites, tally.restarts)
+        files = len(tally.images), tally.pages, tally.documents, tally.recordings
+        return Price(
+            kinds, int(size), *files, tally.thinks, tally.cites, tally.restarts, tally.loads
+        )
 
     def _tally(self, message: BaseMessage, parallel: bool) -> _Tally:
         """The texts that the model reads in a message, and all that is added to them."""
@@ -218,7 +233,10 @@ class MessagePrices:
                 tally.media += tokens
                 tally.pages += pages
                 tally.documents += attachment.kind in ("pdf", "text")
+                tally.recordings += attachment.kind in ("audio", "video")
         elif isinstance(value, Mapping):
+            if value.get("type") == "tool_reference":
+                tally.loads += (str(value.get("tool_name") or value.get("name")),)
             for name, item in value.items():
                 if name == "encrypted_content":
                     tally.framing += len(str(item)) * self._family.encrypted
@@ -274,11 +292,12 @@ class MessagePrices:
                 self._encrypted(_as_base64(signature), tally)
         if isinstance(item := extras.get("reasoning"), Mapping):
             self._reasoning(item, tally)
-        if (
-            isinstance(thought := extras.get("reasoning_content"), str)
-            and self._family.reasoning != "never"
-        ):
-            tally.reasoning += len(thought) / _CHARACTERS_A_TOKEN
+        for name in REPLAYED:
+            for block in extras[name] if isinstance(extras.get(name), list) else ():
+                self._reasoning(unwrapped(block), tally)
+        thought = extras.get("reasoning_content")  # A gateway's copy of the same, in plain text.
+        if isinstance(thought, str) and self._family.reasoning != "never":
+            tally.reasoning = max(tally.reasoning, len(thought) / _CHARACTERS_A_TOKEN)
         legacy = extras.get("tool_calls") or extras.get("function_call")
         kinds = (
             self._counter.measure(compact(legacy)) if legacy and not price.kinds.calls else NOTHING

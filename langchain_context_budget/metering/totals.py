@@ -24,11 +24,13 @@ class Row(NamedTuple):
         images: Images so far.
         pages: Pages of PDFs so far.
         documents: Document files so far.
+        recordings: Sounds and videos so far.
         start: The first message that the model reads; the provider has compacted those before.
         turn: The first message whose reasoning the model reads.
         reply: Where the latest reply stands.
         calls: The tool calls that it made.
         cites: Whether any message so far asks for citations.
+        loaded: The names of the deferred tools that those messages have loaded.
     """
 
     price: Price
@@ -37,14 +39,16 @@ class Row(NamedTuple):
     images: int
     pages: int
     documents: int
+    recordings: int
     start: int
     turn: int
     reply: int
     calls: int
     cites: bool
+    loaded: frozenset[str]
 
 
-EMPTY = Row(Price(NOTHING, 0), NOTHING, 0, 0, 0, 0, 0, 0, 0, 0, False)
+EMPTY = Row(Price(NOTHING, 0), NOTHING, 0, 0, 0, 0, 0, 0, 0, 0, 0, False, frozenset())
 
 
 class Head(NamedTuple):
@@ -68,11 +72,11 @@ class Prices:
         self.messages = MessagePrices(family, counter)
         self.keywords = Keywords(family, counter)
 
-    def head(self, system: Sequence[BaseMessage], kwargs: Mapping[str, Any]) -> Head:
-        """The price of a request's system messages and keywords."""
+    def head(self, system: Sequence[BaseMessage], kwargs: Mapping[str, Any], defers: bool) -> Head:
+        """The price of a request's system messages and keywords. See `Keywords.price`."""
         keys = tuple(map(key_of, system))
         prices = tuple(map(self.messages.price, system, keys))
-        return _head(self._family, self.keywords.price(kwargs), keys, prices)
+        return _head(self._family, self.keywords.price(kwargs, defers), keys, prices)
 
     def rows(self, history: History) -> list[Row]:
         """A row for each message."""
@@ -80,7 +84,8 @@ class Prices:
 
     def _rows(self, history: History, known: list[Row], first: int) -> Iterator[Row]:
         last = known[first - 1] if first else EMPTY
-        _, total, size, images, pages, documents, start, turn, reply, calls, cites = last
+        _, total, size, images, pages, documents, recordings = last[:7]
+        start, turn, reply, calls, cites, loaded = last[7:]
         for at, message in enumerate(history.messages[first:], first):
             fields = vars(message)
             if "tool_calls" in fields:
@@ -88,16 +93,18 @@ class Prices:
             parallel = calls > 1 and "tool_call_id" in fields
             price = self.messages.price(message, history.keys[at], parallel)
             if price.restarts:
-                total, start = NOTHING, at
+                total, start, loaded = NOTHING, at, EMPTY.loaded
             elif total.reasoning and message.type == "human" and self._family.reasoning == "turn":
                 total, turn = total._replace(reasoning=0), at
             if price.cites and not cites:
                 total, cites = total.plus(Kinds(framing=self._family.citations)), True
+            if price.loads:
+                loaded = loaded.union(price.loads)
             total, size, images = total.plus(price.kinds), size + price.size, images + price.images
             pages, documents = pages + price.pages, documents + price.documents
-            yield Row(
-                price, total, size, images, pages, documents, start, turn, reply, calls, cites
-            )
+            recordings += price.recordings
+            files = images, pages, documents, recordings
+            yield Row(price, total, size, *files, start, turn, reply, calls, cites, loaded)
 
 
 @lru_cache(256)

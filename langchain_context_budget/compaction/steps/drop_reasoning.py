@@ -34,7 +34,8 @@ _CLAUDE = re.compile(
     r"(?:claude|opus|sonnet|haiku|fable|mythos)[-_ ]?(\d\d?)(?:[-_.](\d\d?))?(?!\d)"
 )
 _OTHER_MAKERS = re.compile(
-    r"deepseek|kimi|moonshot|minimax|glm|qwen|mimo|gpt|gemini|gemma|grok|llama|mistral|nova"
+    r"deepseek|kimi|moonshot|minimax|glm|qwen|mimo|gemini|gemma|grok|llama|mistral"
+    r"|\b(?:gpt-(?:\d|oss)|nova\b)"
 )
 _CITES_BY_INDEX = re.compile(r'"(?:document|search_?result)_?index":', re.IGNORECASE)
 
