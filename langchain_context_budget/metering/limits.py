@@ -113,6 +113,8 @@ def limits_of(llm: BaseChatModel, window: int | None) -> Limits:
         known = _from_profile(llm, name)
         if known and known.input_cap and known.input_cap < window <= known.window:
             limits = replace(limits, input_cap=known.input_cap)
+        if is_ollama(llm) and 0 < (num_ctx := vars(llm).get("num_ctx") or 0) < window:
+            limits = Limits(num_ctx, "num_ctx")  # Ollama would drop the rest without a word.
     if limits is None:
         raise ValueError(
             f"The context window of {name!r} is not known. Give it in tokens, as in "

@@ -5,13 +5,23 @@ import json
 import pytest
 from langchain_aws import ChatBedrockConverse
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_ollama import ChatOllama
 
-from langchain_context_budget import Budget, BudgetedChatModel
+from langchain_context_budget import Budget, BudgetedChatModel, BudgetExceededError
 from tests.metering.test_counting_media import pdf, png
 from tests.metering.test_provider_rules import attached, many_tools
 from tests.support.metered import client, prose, tokens
 from tests.support.providers import Anthropic, Failure, Gemini, OpenAIChat, OpenAIResponses, Reply
-from tests.support.threads import CALLERS, TASK, history, middleware, node, read_page, wrapper
+from tests.support.threads import (
+    CALLERS,
+    ENTRY_POINTS,
+    TASK,
+    history,
+    middleware,
+    node,
+    read_page,
+    wrapper,
+)
 
 FOUND = [{"type": "tool_reference", "tool_name": f"tool_{n}"} for n in range(5)]
 SEARCH = {"id": "s1", "name": "find_tools"}
@@ -159,6 +169,34 @@ def test_a_stated_limit_on_files_is_met_at_the_first_retry(serve, start, block, 
     thread.graph.invoke({"messages": messages}, thread.config)
     assert len(server.requests) == 2
     assert server.requests[-1].images
+
+
+@pytest.mark.parametrize("start", ENTRY_POINTS)
+def test_a_thread_goes_on_after_a_first_message_with_too_many_images(serve, start):
+    server = serve(Anthropic)
+    thread = start(server.model(model="claude-haiku-4-5"), budget=100_000)
+    with pytest.raises(BudgetExceededError):
+        thread.say([{"type": "text", "text": TASK}, *[IMAGE] * 101])
+    thread.say([{"type": "text", "text": "Just these two, then."}, IMAGE, IMAGE])
+    thread.say("Thanks.")
+    assert [request.images for request in server.requests] == [2, 2]
+    assert TASK in server.requests[-1].text
+
+
+def test_the_tasks_images_are_not_given_up_for_a_new_messages(serve):
+    server = serve(Anthropic)
+    thread = middleware(server.model(model="claude-haiku-4-5"), budget=100_000)
+    thread.say([{"type": "text", "text": TASK}, *[IMAGE] * 60])
+    with pytest.raises(BudgetExceededError):
+        thread.say([{"type": "text", "text": "And these?"}, *[IMAGE] * 50])
+    thread.say("Never mind those.")
+    assert [request.images for request in server.requests] == [60, 60]
+
+
+def test_a_window_that_is_set_is_no_more_than_ollamas_num_ctx(serve):
+    llm = ChatOllama(model="gemma3", base_url=serve(OpenAIChat).url, num_ctx=2_048)
+    assert BudgetedChatModel(llm, budget=32_000).measure("hi").window == 2_048
+    assert BudgetedChatModel(llm, budget=1_500).measure("hi").window == 1_500
 
 
 def test_a_limit_on_the_total_size_of_images_sheds_the_oldest(serve):

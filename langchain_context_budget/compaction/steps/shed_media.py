@@ -36,9 +36,11 @@ def shed_media(draft: Draft, targets: Targets) -> Shed | None:
 
     What the model has not seen goes only if the request cannot leave with it.
     """
-    media = media_in(draft, range(len(draft.messages))) if _bulk(draft) > 1 else []
-    shed = Shed(draft, [])
-    gone: list[Media] = []
+    if _bulk(draft) <= 1:
+        return None
+    media = media_in(draft, range(len(draft.messages)))
+    gone = _protected_in_the_way(draft, media)
+    shed = without_media(draft, gone)
     while _bulk(shed.draft) > 1 and (more := _over_the_limit(draft, gone, media)):
         gone, media = [*gone, *more], _but(media, more)
         shed = without_media(draft, gone)
@@ -48,12 +50,7 @@ def shed_media(draft: Draft, targets: Targets) -> Shed | None:
 def media_in(draft: Draft, positions: Iterable[int]) -> list[Media]:
     """The files in these messages that may be shed, oldest first."""
     kept = draft.outline.protected | draft.outline.ours
-    return [
-        Media(at, *found)
-        for at in positions
-        if at not in kept
-        for found in (*_screenshots(draft.messages[at]), *_files(draft.messages[at]))
-    ]
+    return [one for at in positions if at not in kept for one in _media_at(draft, at)]
 
 
 def without_media(draft: Draft, media: Sequence[Media]) -> Shed:
@@ -62,6 +59,30 @@ def without_media(draft: Draft, media: Sequence[Media]) -> Shed:
     for one in media:
         splices[one.at].append(one.removal)
     return Shed.by(draft, splices)
+
+
+def _media_at(draft: Draft, at: int) -> list[Media]:
+    message = draft.messages[at]
+    return [Media(at, *found) for found in (*_screenshots(message), *_files(message))]
+
+
+def _protected_in_the_way(draft: Draft, others: Sequence[Media]) -> list[Media]:
+    """The files of earlier protected messages, if no request could leave with them.
+
+    Those of a message that was refused go first. Those that the model has seen are not given up
+    for a new message's, which is refused instead.
+    """
+    outline, gone = draft.outline, list[Media]()
+    newest = outline.newest or 0
+    earlier = sorted(at for at in outline.protected if at < newest)
+    refused = [at for at in earlier if at >= outline.unseen]
+    brings_more = newest >= outline.unseen and _media_at(draft, newest)
+    seen = [] if brings_more else [at for at in earlier if at < outline.unseen]
+    for files in filter(None, (_media_at(draft, at) for at in (*refused, *seen))):
+        if _bulk(without_media(draft, [*gone, *others]).draft) <= 1:
+            break
+        gone += files
+    return gone
 
 
 def _bulk(draft: Draft) -> float:
