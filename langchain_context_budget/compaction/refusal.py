@@ -32,10 +32,19 @@ def _advice(draft: Draft) -> str:
         return f"Lower {room.reserved_by}, which takes {room.reserved:,} tokens of the window."
     if room.bulk(estimate) > 1:
         limits = room.limits
-        return (
-            f"Send less media: it has {estimate.images:,} images (limit {limits.max_images}) and "
-            f"about {estimate.size:,} bytes (limit {limits.max_bytes})."
+        sizes = {
+            "bytes": (estimate.size, limits.max_bytes),
+            "images": (estimate.images, limits.max_images),
+            "PDF pages": (estimate.pages, limits.max_pages),
+            "documents": (estimate.documents, limits.max_documents),
+            "sounds and videos": (estimate.recordings, limits.max_recordings),
+        }
+        over = (
+            f"{held:,} {name} (limit {most:,})"
+            for name, (held, most) in sizes.items()
+            if most is not None and held > most
         )
+        return f"Send less media: it has {' and '.join(over)}."
     setting = "max_prompt" if room.limit == budget.max_prompt else "window"
     shed = "Allow shedding with Budget(steps=...)" if not budget.steps else _PROTECTED
     return (

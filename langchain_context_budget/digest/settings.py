@@ -18,6 +18,12 @@ _SHAPING = (
     "text",
     "tools",
     "tool_choice",
+    "logit_bias",
+    "structured_outputs",
+    "guided_json",
+    "guided_choice",
+    "guided_regex",
+    "guided_grammar",
 )
 """Settings that shape the model's replies to the user, and would spoil notes."""
 
@@ -38,6 +44,10 @@ def plain(llm: BaseChatModel, cap: int) -> BaseChatModel:
     """The model with nothing that shapes its replies, and with this cap if it had one."""
     fields, own = vars(llm), reserve_of(llm, {})
     changes: dict[str, Any] = {name: None for name in _SHAPING if fields.get(name)}
+    if "format" in (output := fields.get("output_config") or {}):
+        changes["output_config"] = {k: v for k, v in output.items() if k != "format"} or None
+    if (fields.get("n") or 1) > 1:
+        changes["n"] = 1
     if own and own[1] in fields:
         changes[own[1]] = cap
     for nest in ("model_kwargs", "extra_body"):
@@ -61,7 +71,7 @@ def hurried(llm: BaseChatModel) -> BaseChatModel:
                 changes[name] = {**fields[name], "effort": "low"}
             case True:
                 changes[name] = False
-    if thinking_budget(llm) is not None:
+    if isinstance(thinking := fields.get("thinking"), Mapping) and "budget_tokens" in thinking:
         changes["thinking"] = None
     if (fields.get("thinking_budget") or 0) > _BRIEF_THINKING:
         changes["thinking_budget"] = _BRIEF_THINKING
@@ -69,19 +79,33 @@ def hurried(llm: BaseChatModel) -> BaseChatModel:
 
 
 def thinking_budget(llm: BaseChatModel) -> int | None:
-    """Claude's `budget_tokens`, which the cap on a reply must exceed."""
-    match _settings(llm).get("thinking"):
-        case {"budget_tokens": int(tokens)}:
+    """The tokens that the model was set to think for, which the cap on a reply must exceed."""
+    match _settings(llm):
+        case (
+            {"thinking": {"budget_tokens": int(tokens)}}
+            | {"reasoning": {"max_tokens": int(tokens)}}
+            | {"thinking_budget": int(tokens)}
+            | {"thinking_config": {"thinking_budget": int(tokens)}}
+        ) if tokens > 0:
             return tokens
     return None
 
 
-def room_to_think(llm: BaseChatModel, window: int) -> int:
-    """What to add to the cap on a reply, for a model that thinks with no budget."""
+def room_to_think(llm: BaseChatModel, window: int, spare: int) -> int:
+    """What to add to the cap on a reply, for a model that thinks with no budget.
+
+    One with no profile may think, so it keeps the `spare` tokens that its own cap gives it.
+    """
     settings, profile = _settings(llm), dict(llm.profile or {})
     thinks = any(map(settings.get, _THINKING)) or profile.get("reasoning_output")
-    return min(_THINKING_TOKENS, window // 8) if thinks else 0
+    room = min(_THINKING_TOKENS, window // 8)
+    if thinks:
+        return room
+    return 0 if profile else min(room, max(spare, 0))
 
 
 def _settings(llm: BaseChatModel) -> dict[str, Any]:
-    return {**vars(llm), **(vars(llm).get("model_kwargs") or {})}
+    settings = vars(llm).copy()
+    for nest in ("model_kwargs", "extra_body", "additional_model_request_fields"):
+        settings |= settings.get(nest) or {}
+    return settings

@@ -246,7 +246,7 @@ class Summarizer:
         own = reserve_of(llm, self._model.kwargs if self._model else {})
         if own and not self._bare:
             return own[0] if self._model or llm is not self._owner.llm else needed
-        return needed + settings.room_to_think(llm, window)
+        return needed + settings.room_to_think(llm, window, own[0] - needed if own else 0)
 
     @property
     def _bare(self) -> BaseChatModel | None:
