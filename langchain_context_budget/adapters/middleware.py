@@ -40,6 +40,8 @@ try:
         ModelRequest,
         ModelResponse,
         ToolCallRequest,
+        TracePolicy,
+        omit_payload,
     )
     from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 
@@ -83,6 +85,8 @@ class ContextBudgetMiddleware(AgentMiddleware[BudgetAgentState, Any, Any]):
     """
 
     state_schema = BudgetAgentState
+    # Otherwise each of its hooks would put the whole transcript in the trace, at every step.
+    trace_policy = TracePolicy(process_inputs=omit_payload, process_outputs=omit_payload)
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ from langchain_context_budget.adapters.listeners import current_runtime
 from langchain_context_budget.adapters.recallable import refs_shed
 from langchain_context_budget.compaction.records import Compaction
 from langchain_context_budget.compaction.toolset import RECALL_DESCRIPTION
-from langchain_context_budget.compaction.view import View, read
+from langchain_context_budget.compaction.view import View, messages_in, read
 from langchain_context_budget.flow import Flow, adrive, drive
 from langchain_context_budget.messages.documents import documents_in
 from langchain_context_budget.messages.history import MARKS, History
@@ -24,7 +24,7 @@ from langchain_context_budget.messages.text import (
     one_line,
     text_of,
 )
-from langchain_context_budget.messages.turns import as_messages, split_system
+from langchain_context_budget.messages.turns import split_system
 from langchain_context_budget.metering.meter import Meter
 from langchain_context_budget.recall.sources import NOTE, RECALL, Source, sources_of
 from langchain_context_budget.storage.entries import ThreadStorage
@@ -91,7 +91,7 @@ def _recall(
     query, ref = query.strip()[:_LONGEST_QUERY], ref.strip()
     if not ref and not query:
         return "Give a ref or a query."
-    system, history = split_system(as_messages(read(state, messages_key) or []))
+    system, history = split_system(messages_in(state, messages_key))
     on_replies = [r for m in history.messages for r in m.response_metadata.get("compactions", ())]
     records: list[Compaction] = read(state, "compactions") or on_replies
     room = records[-1]["limit"] // 8 if records else _MOST_TOKENS

@@ -268,26 +268,24 @@ def _carries_on(stored: Mapping[str, Any], history: History) -> bool:
 
 def view(state: Any, *, messages_key: str = "messages") -> list[BaseMessage]:
     """The messages that the model should see, given a state that keeps the whole transcript."""
-    _require_key(state, messages_key)
-    system, history = split_system(as_messages(read(state, messages_key) or []))
+    system, history = split_system(messages_in(state, messages_key))
     current = View.of(in_force(read(state, "compactions") or [], history))
     return [*current.system(system), *current.arrange(history)[0]]
 
 
-def _require_key(state: Any, key: str) -> None:
-    """Refuse a state that lacks `key`, unless it is that of a thread which has not begun."""
+def messages_in(state: Any, key: str) -> list[BaseMessage]:
+    """A state's messages. Only the state of a thread that has not begun may lack their key."""
     if isinstance(state, Mapping):
-        if key in state or state.keys() <= {"compactions"}:
-            return
+        lacks = key not in state and bool(state.keys() - {"compactions"})
         found = f"the state has only {', '.join(map(repr, state))}"
-    elif hasattr(state, key):
-        return
     else:
-        found = f"the {type(state).__name__} that it was given has no such field"
-    raise ValueError(
-        f"view() reads messages_key={key!r}, but {found}. Pass the graph's state, and the key that "
-        "holds its messages."
-    )
+        lacks, found = not hasattr(state, key), f"a {type(state).__name__} has no such field"
+    if lacks:
+        raise ValueError(
+            f"messages_key={key!r}, but {found}. Pass the graph's state, and the key that holds "
+            "its messages."
+        )
+    return as_messages(read(state, key) or [])
 
 
 def read(state: Any, key: str) -> Any:

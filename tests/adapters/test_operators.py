@@ -7,6 +7,7 @@ import pytest
 from langchain.agents import create_agent
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
+from langsmith import get_current_run_tree, tracing_context
 
 from langchain_context_budget import Budget, BudgetState, ContextBudgetMiddleware
 from langchain_context_budget.testing import ScriptedChatModel
@@ -90,3 +91,12 @@ def test_who_made_a_record_does_not_change_its_id():
     assert [record["agent"] for record in records] == ["first", None]
     assert records[0]["id"] == records[1]["id"]
     assert records[0]["summarizer"]["cost"] is None
+
+
+def test_the_middlewares_own_span_holds_no_transcript():
+    spans = []
+    layers = [ContextBudgetMiddleware(on_reading=lambda _: spans.append(get_current_run_tree()))]
+    with tracing_context(enabled="local"):
+        create_agent(ScriptedChatModel(), middleware=layers).invoke({"messages": "My PIN is 7431."})
+    assert spans[0].name == "SummarizationMiddleware.wrap_model_call"
+    assert "7431" not in str(spans[0].inputs)
