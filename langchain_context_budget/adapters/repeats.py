@@ -21,7 +21,10 @@ def without_repeats(
     if not records or (digest := next(places, None)) is None:
         return messages
     # A client that sends any old messages sends the latest of them, so most steps end here.
-    makers = (r for r in reversed(records) if r["digest"] == messages[digest].content)
+    makers = [r for r in reversed(records) if r["digest"] == messages[digest].content]
+    ids = {message.id for message in messages}
+    if all(ids.isdisjoint(step["ids"]) for record in makers for step in record["steps"]):
+        return messages
     latest = next(filter(None, map(folded_by, makers)), {})
     if not any(m.id in latest and latest[m.id] == ref_of(m) for m in messages):
         return messages

@@ -11,8 +11,8 @@ from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from heapq import nlargest
-from itertools import count, pairwise
-from operator import attrgetter
+from itertools import chain, compress, count, pairwise
+from operator import attrgetter, not_
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -122,11 +122,11 @@ class _Passages:
     def update(self, sources: Sequence[Source], place: dict[str, int]) -> int:
         """Index the sources that are new, and give the number of passages in them all."""
         with self._lock:
-            if new := place.keys() - self._cuts.keys():
-                self._index.add(
-                    self._texts(sources[at] for at in sorted(map(place.__getitem__, new)))
-                )
-            return sum(map(len, map(self._cuts.__getitem__, place))) - len(place)
+            known = [*map(self._cuts.get, place)]
+            new = sorted(compress(place.values(), map(not_, known)))
+            self._index.add(self._texts(sources[at] for at in new))
+            added = (self._cuts[sources[at].ref] for at in new)
+            return sum(map(len, chain(filter(None, known), added))) - len(place)
 
     def holders(self, term: str) -> Iterator[tuple[str, int, int]]:
         return map(self._rows.__getitem__, self._index.holders(term))
