@@ -189,8 +189,8 @@ def test_recalls_short_call_is_charged(entry, llm, server, till):
     readings, runs = [], Names()
     options = {"checkpointer": InMemorySaver(), "on_reading": readings.append}
     agent = agent_on(entry, llm, budget=budget, **options)
-    for turn in range(16):
-        say(agent, prose(330, turn))
+    for turn in range(30):  # Short ones: a long message stays whole, and leaves no room to recall.
+        say(agent, prose(100, turn))
     say(agent, "Which of those did I like best, back then?", ONE | {"callbacks": [runs]})
 
     assert "recall" in runs.names
