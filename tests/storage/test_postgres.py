@@ -191,7 +191,7 @@ async def test_the_async_store_serves_a_thread_from_compaction_to_aforget(url, e
         ):
             graph = agent_on(entry, model, checkpointer=saver, store=store, **options)
             state = await graph.ainvoke({"messages": messages}, thread("1"))
-            for job in [t for t in threading.enumerate() if t.name == "context-budget-summary"]:
+            for job in [t for t in threading.enumerate() if t.name == "context-budget"]:
                 await asyncio.to_thread(job.join, PATIENCE)
     assert [bool(digests(sent)) for sent in model.requests] == [not background, True, True]
     assert sum("kiln_7.</assistant>" in prompt for prompt in prompts) == 1
